@@ -1,0 +1,1 @@
+"""The operations that the forward pass is written in, and their implementations."""

@@ -1,0 +1,186 @@
+"""Rotary positions, the write to the KV cache, and attention over each sequence's list of cells.
+
+Attention takes KEYS cells at a time and keeps a running softmax, so it never holds a whole row of
+scores. Tile edges depend only on the place in the list, and a hidden key gets a weight of exactly 0,
+so a query's result does not depend on the other rows of its step or on where its cells lie.
+"""
+
+import math
+from typing import Any
+
+from numba import int64, prange
+
+from workbench.backends.numba.rowwise import exp
+from workbench.backends.numba.simd import (
+    LANES, TARGET, broadcast, fma, if_less, lane_numbers, load, max_of_lanes, registers, splat, store, sum_of_lanes,
+    swap_pairs, transpose,
+)
+from workbench.jit import cached, helper, inlined
+
+KEYS = 64  # cells per tile
+KEY_VECTORS = KEYS // LANES
+QUERIES = 4  # queries per register tile
+WIDTH = TARGET.attention_width
+TILE = QUERIES * WIDTH
+BLOCK_ROWS = 16  # rows whose queries share one pass over K and V
+HIDDEN = -3e38  # the score of a key that a query may not see
+
+
+@cached(TARGET.name)
+def fill_rotations(positions: Any, frequencies: Any, cosines: Any, sines: Any) -> None:
+    """The tables that `rotated` takes. Angles are float64: at a large position, float32 would lose them."""
+    for row in range(len(positions)):
+        for pair in range(len(frequencies)):
+            angle = positions[row] * frequencies[pair]
+            cosines[row, 2 * pair] = cosines[row, 2 * pair + 1] = math.cos(angle)
+            sines[row, 2 * pair], sines[row, 2 * pair + 1] = -math.sin(angle), math.sin(angle)
+
+
+@inlined
+def rotated(values: Any, rotations: Any, row: int, column: int) -> Any:
+    """Each pair (a, b) becomes (a cos − b sin, a sin + b cos)."""
+    return fma(values, load(rotations[0], row, column), swap_pairs(values) * load(rotations[1], row, column))
+
+
+@inlined
+def store_some(array: Any, row: int, column: int, vector: Any, count: int, spare: Any) -> None:
+    """Write only the first `count` lanes, by way of a spare array of the same type."""
+    if count >= LANES:
+        store(array, row, column, vector)
+    else:
+        store(spare, 0, 0, vector)
+        for lane in range(count):
+            array[row, column + lane] = spare[0, lane]
+
+
+@cached(TARGET.name)
+def store_kv(qkv: Any, rotations: Any, cells: Any, keys: Any, values: Any, heads: int, size: int, spare: Any) -> None:
+    """`keys` and `values` are float16 [kv head][cell][size]; a row of `qkv` is all Q, then all K, then all V."""
+    kv_heads = len(keys)
+    for row in range(len(cells)):
+        for head in range(kv_heads):
+            for i in range(0, size, LANES):
+                key = rotated(load(qkv, row, (heads + head) * size + i), rotations, row, i)
+                store_some(keys, head, cells[row] * size + i, key, size - i, spare)
+                value = load(qkv, row, (heads + kv_heads + head) * size + i)
+                store_some(values, head, cells[row] * size + i, value, size - i, spare)
+
+
+@helper
+def gather_keys(keys: Any, head: int, size: int, cells: Any, out: Any) -> None:
+    """out[i][j] = value i of the key in cells[j], so that a vector's lanes are different keys."""
+    square = registers(LANES, splat(0.0))
+    for j in range(0, len(cells), LANES):
+        for i in range(0, size, LANES):
+            for lane in range(LANES):
+                square[lane] = load(keys, head, cells[min(j + lane, len(cells) - 1)] * size + i)
+            transpose(square)
+            for lane in range(LANES):
+                store(out, i + lane, j, square[lane])
+
+
+@helper
+def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores: Any) -> None:
+    """scores[q][j] = queries[first + q] · key j, for the first `count` keys."""
+    sums, k = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
+    for j in range(0, count, WIDTH * LANES):
+        for at in range(TILE):
+            sums[at] = splat(0.0)
+        for i in range(size):
+            for v in range(WIDTH):
+                k[v] = load(key_tile, i, j + v * LANES)
+            for at in range(TILE):
+                sums[at] = fma(k[at % WIDTH], broadcast(queries, first + at // WIDTH, i), sums[at])
+        for at in range(TILE):
+            store(scores, at // WIDTH, j + at % WIDTH * LANES, sums[at])
+
+
+@inlined
+def soften(scores: Any, q: int, seen: int, state: Any, query: int) -> None:
+    """Turn one query's scores into weights, of which only the first `seen` are not 0.
+
+    Its state is three vectors: the highest score so far, the sum of its weights lane by lane, and how
+    much this tile's new highest score shrinks everything earlier.
+    """
+    masked, before = registers(KEY_VECTORS, splat(0.0)), load(state, query, 0)
+    highest = before
+    for v in range(KEY_VECTORS):
+        masked[v] = if_less(lane_numbers(), splat(float(seen - v * LANES)), load(scores, q, v * LANES), splat(-math.inf))
+        highest = if_less(highest, masked[v], masked[v], highest)
+    highest = max_of_lanes(highest)
+    shrink = exp(before - highest)
+    total = load(state, query, LANES) * shrink
+    for v in range(KEY_VECTORS):
+        weights = exp(masked[v] - highest)
+        store(scores, q, v * LANES, weights)
+        total = total + weights
+    store(state, query, 0, highest)
+    store(state, query, LANES, total)
+    store(state, query, 2 * LANES, shrink)
+
+
+@helper
+def mix(weights: Any, values: Any, head: int, size: int, cells: Any, state: Any, mixed: Any, first: int) -> None:
+    """mixed[first + q] = itself, shrunk, + Σ weights[q][j] · the value in cells[j]."""
+    sums, v = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
+    for i in range(0, size, WIDTH * LANES):
+        for at in range(TILE):
+            query = first + at // WIDTH
+            sums[at] = load(mixed, query, i + at % WIDTH * LANES) * load(state, query, 2 * LANES)
+        for j in range(len(cells)):
+            for w in range(WIDTH):
+                v[w] = load(values, head, cells[j] * size + i + w * LANES)
+            for at in range(TILE):
+                sums[at] = fma(v[at % WIDTH], broadcast(weights, at // WIDTH, j), sums[at])
+        for at in range(TILE):
+            store(mixed, first + at // WIDTH, i + at % WIDTH * LANES, sums[at])
+
+
+@helper
+def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: Any, scratch: Any, out: Any) -> None:
+    """Some rows of one sequence, and all the query heads that share one K/V head."""
+    qkv, rotations, keys, values, visible, spans = inputs
+    queries, mixed, state, key_tile, scores = scratch
+    group, size, scale = shape
+    count = (stop_row - first_row) * group
+    for query in range(count + -count % QUERIES):  # the last query repeats, to fill the register tile
+        row, member = divmod(first_row * group + min(query, count - 1), group)
+        for i in range(0, size, LANES):
+            q = load(qkv, row, (head * group + member) * size + i)
+            store(queries, query, i, rotated(q, rotations, row, i) * splat(scale))
+            store(mixed, query, i, splat(0.0))
+        store(state, query, 0, splat(HIDDEN))
+        store(state, query, LANES, splat(0.0))
+
+    start, stop = spans[stop_row - 1, 0], spans[stop_row - 1, 1]
+    for tile in range(start, stop, KEYS):
+        cells = visible[tile : min(tile + KEYS, stop)]
+        gather_keys(keys, head, size, cells, key_tile)
+        for first in range(0, count, QUERIES):
+            score(queries, first, size, key_tile, len(cells), scores)
+            for q in range(QUERIES):
+                row = first_row + min(first + q, count - 1) // group
+                soften(scores, q, spans[row, 1] - tile, state, first + q)  # the causal mask
+            mix(scores, values, head, size, cells, state, mixed, first)
+
+    for query in range(count):
+        row, member = divmod(first_row * group + query, group)
+        total = sum_of_lanes(load(state, query, LANES))
+        for i in range(0, size, LANES):
+            store_some(out, row, (head * group + member) * size + i, load(mixed, query, i) / total, size - i, scores)
+
+
+@cached(TARGET.name, parallel=True)
+def attend(inputs: Any, blocks: Any, shape: Any, scratch: Any, out: Any, threads: int) -> None:
+    """`blocks` holds the first row of each block, then the number of rows. `scratch` has a slice per thread."""
+    qkv, (cosines, sines), keys, values, visible, spans = inputs
+    queries, mixed, state, key_tile, scores = scratch
+    group, size, scale = shape
+    kv_heads = len(keys)
+    for t in prange(threads):
+        # Later rows see more keys, so tasks are dealt out like cards.
+        for task in range(int64(t), (len(blocks) - 1) * kv_heads, threads):
+            block, head = divmod(task, kv_heads)
+            own = (queries[t], mixed[t], state[t], key_tile[t], scores[t])
+            shared = (qkv, (cosines, sines), keys, values, visible, spans)
+            attend_block(shared, head, blocks[block], blocks[block + 1], (group, size, scale), own, out)

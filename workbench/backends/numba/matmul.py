@@ -1,0 +1,136 @@
+"""out = x @ weights.T, tile by tile.
+
+A tile is a few tokens by a few panels, with all its sums in registers. Each vector of weights that
+it loads is used once per token: that reuse is the whole gain of batched prefill.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import int64, prange
+
+from workbench.backends.numba.rowwise import quantise, transform
+from workbench.backends.numba.simd import (
+    GROUP, LANES, TARGET, broadcast, dot, fma, load, load_quants, prefetch, registers, splat, store, to_floats,
+)
+from workbench.backends.numba.targets import Tile
+from workbench.jit import cached, helper, inlined
+from workbench.model.tensors import Q8_BLOCK
+
+STREAMS = 4  # panels that a one-token tile reads at once: several streams keep more memory requests in flight
+FEW_ROWS = 4  # up to here, waking the threads would cost more than preparing the rows
+
+
+def _named(function: Any, height: int, width: int) -> Any:
+    """Machine code is linked by name, so each shape needs its own."""
+    function.__qualname__ = f"{function.__qualname__}_{height}x{width}"
+    return function
+
+
+@inlined
+def write_sum(out: Any, row: int, panel: int, total: Any, add: bool) -> None:
+    store(out, row, panel * LANES, total + load(out, row, panel * LANES) if add else total)
+
+
+def float_tile(height: int, width: int) -> Any:
+    """The tile for F32, F16 and BF16 weights. At the edge it computes panel `last` again and drops the result."""
+
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: bool) -> None:
+        values, inputs = weights[0], x[0]
+        sums, w = registers(size, splat(0.0)), registers(width, splat(0.0))
+        for at in range(size):
+            sums[at] = splat(0.0)
+        for i in range(values.shape[1] // LANES):
+            for p in range(width):
+                w[p] = load(values, min(panel + p, last), i * LANES)
+            for r in range(height):
+                activation = broadcast(inputs, row + r, i)
+                for p in range(width):
+                    sums[r * width + p] = fma(w[p], activation, sums[r * width + p])
+        for at in range(size):
+            if panel + at % width <= last:
+                write_sum(out, row + at // width, panel + at % width, sums[at], add)
+
+    size = height * width
+    return helper(_named(tile, height, width))
+
+
+def q8_tile(height: int, width: int) -> Any:
+    """The tile for Q8_0: exact integer sums within a block, then one multiplication by the two scales."""
+
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: bool) -> None:
+        (values, scales), (_, quants, x_scales, offsets) = weights, x
+        sums, exact, w = registers(size, splat(0.0)), registers(size, splat(0)), registers(width, splat(0))
+        for at in range(size):
+            sums[at] = splat(0.0)
+        for block in range(scales.shape[1] // LANES):
+            for at in range(size):
+                exact[at] = broadcast(offsets, row + at // width, block) if offset else splat(0)
+            for step in range(Q8_BLOCK // GROUP):
+                i = block * Q8_BLOCK + step * GROUP
+                for p in range(width):
+                    w[p] = load_quants(values, min(panel + p, last), i * LANES)
+                for r in range(height):
+                    activations = broadcast(quants, row + r, i)
+                    for p in range(width):
+                        exact[r * width + p] = dot(w[p], activations, exact[r * width + p])
+            for p in range(width):
+                w_scale = load(scales, min(panel + p, last), block * LANES)
+                for r in range(height):
+                    scale = w_scale * broadcast(x_scales, row + r, block)
+                    sums[r * width + p] = fma(to_floats(exact[r * width + p]), scale, sums[r * width + p])
+        for at in range(size):
+            if panel + at % width <= last:
+                write_sum(out, row + at // width, panel + at % width, sums[at], add)
+
+    size, offset = height * width, TARGET.q8_offset
+    return helper(_named(tile, height, width))
+
+
+def _matmul(make_tile: Callable[[int, int], Any], shape: Tile, quantised: bool) -> Any:
+    height, width = shape
+    tall, pair, single = make_tile(height, width), make_tile(2, STREAMS), make_tile(1, STREAMS)
+
+    def prepare(how: int, source: Any, norm: Any, eps: float, x: Any, first: int, stop: int, inputs: int) -> None:
+        for row in range(first, stop):
+            transform(how, source, norm, eps, row, inputs, x[0])
+            if quantised:
+                quantise(x[0], row, inputs, x[1], x[2], x[3])
+
+    def multiply(weights: Any, x: Any, out: Any, rows: int, first: int, stop: int, add: bool) -> None:
+        """Panels [first, stop) for all rows. A panel comes from memory once, and from the cache after that."""
+        in_tall_tiles = rows - rows % height
+        for strip in range(first, stop, STREAMS):
+            for panel in range(strip, min(strip + STREAMS, stop), width):
+                for row in range(0, in_tall_tiles, height):
+                    tall(weights, x, out, row, panel, stop - 1, add)
+            for row in range(in_tall_tiles, rows - 1, 2):
+                pair(weights, x, out, row, strip, stop - 1, add)
+            if (rows - in_tall_tiles) % 2:
+                single(weights, x, out, rows - 1, strip, stop - 1, add)
+
+    for function in (prepare, multiply):
+        function.__qualname__ += make_tile.__name__
+    prepare, multiply = helper(prepare), helper(multiply)
+
+    def matmul(
+        how: int, source: Any, norm: Any, eps: float, x: Any, weights: Any, out: Any, rows: int, add: bool, threads: int
+    ) -> None:
+        """Prepare `source` into the scratch arrays `x`, then give each thread a share of the panels."""
+        panels, inputs = weights[0].shape[0], weights[0].shape[1] // LANES
+        if rows <= FEW_ROWS:
+            prepare(how, source, norm, eps, x, 0, rows, inputs)
+        else:
+            for t in prange(threads):
+                thread = int64(t)
+                prepare(how, source, norm, eps, x, rows * thread // threads, rows * (thread + 1) // threads, inputs)
+        for t in prange(threads):
+            thread = int64(t)
+            multiply(weights, x, out, rows, panels * thread // threads, panels * (thread + 1) // threads, add)
+
+    matmul.__qualname__ = f"matmul_{make_tile.__name__}"
+    return cached(TARGET.name, parallel=True)(matmul)
+
+
+matmul_floats = _matmul(float_tile, TARGET.float_tile, quantised=False)
+matmul_q8 = _matmul(q8_tile, TARGET.q8_tile, quantised=True)

@@ -1,0 +1,111 @@
+"""The forward pass's operations on the CPU: each one picks its arrays and calls one kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.backends.numba import attention
+from workbench.backends.numba.matmul import matmul_floats, matmul_q8
+from workbench.backends.numba.packing import Matrix, aligned_zeros, padded
+from workbench.backends.numba.rowwise import NORM, PLAIN, SWIGLU
+from workbench.backends.numba.simd import GROUP, LANES
+from workbench.backends.protocol import Batch, Floats, Ints
+from workbench.model.config import Config
+from workbench.model.tensors import Q8_BLOCK, Type
+
+NO_WEIGHT = np.zeros((0, 0), np.float32)
+
+
+class Rows(NamedTuple):
+    """Activations: the first `used` rows of a padded array.
+
+    A norm or a gate is only noted here. The next matmul applies it, in the same kernel call.
+    """
+
+    values: Floats
+    used: int
+    how: int = PLAIN
+    weight: Floats = NO_WEIGHT
+
+
+def _attention_blocks(spans: Ints) -> Ints:
+    """Cut the rows wherever the sequence changes, and every BLOCK_ROWS rows."""
+    starts, edges = spans[:, 0].tolist(), [0]
+    for row in range(1, len(starts)):
+        if starts[row] != starts[row - 1] or row - edges[-1] == attention.BLOCK_ROWS:
+            edges.append(row)
+    return np.array([*edges, len(starts)], np.int64)
+
+
+class NumbaOperations:
+    """One engine's K, V and scratch arrays. Scratch grows with the largest step, never with the prompt."""
+
+    def __init__(self, config: Config, frequencies: Any, context: int, threads: int) -> None:
+        self.config, self.frequencies, self.threads = config, frequencies, threads
+        size, group = config.head_size, config.heads // config.kv_heads
+        self.kv = aligned_zeros((2, config.layers, config.kv_heads, 2 * padded(context * size // 2 + 1)), np.uint16)
+        self._keys, self._values = list(self.kv[0]), list(self.kv[1])
+        self._attention_shape = (group, size, config.attention_scale)
+        queries, keys = attention.BLOCK_ROWS * group, attention.KEYS
+        shapes = [(queries, padded(size))] * 2 + [(queries, 3 * LANES), (padded(size), keys), (attention.QUERIES, keys)]
+        self._attention_scratch = tuple(aligned_zeros((threads, *shape), np.float32) for shape in shapes)
+        self._spare = np.zeros((1, LANES), np.uint16)
+        self._capacity = 0
+
+    def _grow(self, rows: int) -> None:
+        config = self.config
+
+        def array(width: int, dtype: Any = np.float32) -> Any:
+            return aligned_zeros((rows, padded(width)), dtype)
+
+        def matmul_input(width: int) -> tuple[Any, ...]:
+            blocks = width // Q8_BLOCK
+            return array(width), array(width, np.int8 if GROUP == 4 else np.int16), array(blocks), array(blocks, np.int32)
+
+        q_width = config.heads * config.head_size
+        self._x, self._attended = array(config.width), array(q_width)
+        self._rotations = (array(config.head_size), array(config.head_size))
+        self._inputs = {width: matmul_input(width) for width in (config.width, q_width, config.ffn_width)}
+        qkv_width = q_width + 2 * config.kv_heads * config.head_size
+        self._outputs = {width: array(width) for width in (qkv_width, 2 * config.ffn_width)}
+        self._capacity = rows
+
+    def begin(self, batch: Batch) -> None:
+        """Work out what all layers of this step share."""
+        if len(batch.tokens) > self._capacity:
+            self._grow(len(batch.tokens))
+        self.batch, self._blocks = batch, _attention_blocks(batch.spans)
+        attention.fill_rotations(batch.positions, self.frequencies, *self._rotations)
+
+    def embed(self, table: Matrix) -> Rows:
+        rows = len(self.batch.tokens)
+        self._x[:rows, : table.inputs], self._x[:rows, table.inputs :] = table.rows(self.batch.tokens), 0
+        return Rows(self._x, rows)
+
+    def norm(self, x: Rows, weight: Floats) -> Rows:
+        return Rows(x.values, x.used, NORM, weight)
+
+    def swiglu(self, gate_up: Rows) -> Rows:
+        return Rows(gate_up.values, gate_up.used, SWIGLU)
+
+    def matmul(self, x: Rows, matrix: Matrix, add: Rows | None = None) -> Rows:
+        out = self._outputs.get(matrix.outputs) if add is None else add.values
+        if out is None:  # logits: too wide to keep room for every row
+            out = np.empty((x.used, padded(matrix.outputs)), np.float32)
+        kernel = matmul_q8 if matrix.kind == Type.Q8_0 else matmul_floats
+        scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales)
+        kernel(x.how, x.values, x.weight, self.config.norm_eps, scratch, weights, out, x.used, add is not None, self.threads)
+        return Rows(out, x.used)
+
+    def store_kv(self, layer: int, qkv: Rows) -> None:
+        config, keys, values = self.config, self._keys[layer], self._values[layer]
+        attention.store_kv(qkv.values, self._rotations, self.batch.cells, keys, values, config.heads, config.head_size, self._spare)
+
+    def attend(self, layer: int, qkv: Rows) -> Rows:
+        inputs = (qkv.values, self._rotations, self._keys[layer], self._values[layer], self.batch.visible, self.batch.spans)
+        attention.attend(inputs, self._blocks, self._attention_shape, self._attention_scratch, self._attended, self.threads)
+        return Rows(self._attended, qkv.used)
+
+    def wanted_rows(self, x: Rows) -> Rows | None:
+        wanted = self.batch.wanted
+        return Rows(x.values[wanted], len(wanted)) if len(wanted) else None

@@ -1,0 +1,63 @@
+"""What a backend must offer. The forward pass is written in these operations and knows nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.model.weights import Weights
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A checked step with its cells found: one entry per row, unless noted."""
+
+    tokens: Ints
+    positions: Ints
+    cells: Ints  # where the row's K and V go
+    wanted: Ints  # the rows that get logits
+    visible: NDArray[np.int32]  # each sequence's cells in position order, one list after another
+    spans: Ints  # (rows, 2): a row attends to visible[start:stop], which ends with its own cell
+
+
+class Operations(Protocol):
+    """Activations are (rows, values) in the backend's own form. One is valid until the next layer makes its like."""
+
+    def embed(self, table: Any) -> Any:
+        """Each token's row of the embedding table."""
+
+    def norm(self, x: Any, weight: Any) -> Any:
+        """weight * x / sqrt(mean(x²) + eps), row by row."""
+
+    def matmul(self, x: Any, matrix: Any, add: Any = None) -> Any:
+        """x @ matrix.T, plus `add`, which may be overwritten."""
+
+    def store_kv(self, layer: int, qkv: Any) -> None:
+        """Rotate each row's K by its position, and write K and V to the row's cell."""
+
+    def attend(self, layer: int, qkv: Any) -> Any:
+        """Rotate each row's Q, and mix the V of the cells that it may see by softmax(Q·K)."""
+
+    def swiglu(self, gate_up: Any) -> Any:
+        """silu(first half) * second half."""
+
+    def wanted_rows(self, x: Any) -> Any:
+        """The rows that want logits, or None if none does."""
+
+
+Forward = Callable[[Operations, Weights[Any]], Any]
+
+
+class Backend(Protocol):
+    """Holds one engine's K, V and scratch space."""
+
+    device: str
+    threads: int
+
+    def run(self, forward: Forward, batch: Batch) -> Floats:
+        """Run `forward` on `batch`. Returns logits (wanted rows, vocabulary) that the caller may keep."""

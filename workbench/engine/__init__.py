@@ -1,0 +1,1 @@
+"""Steps, the forward pass, the prefill modes, decode and sampling."""

@@ -1,0 +1,114 @@
+"""The engine: a model, a KV cache, and the steps that fill it."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+
+from numpy.typing import ArrayLike
+
+from workbench.backends.numba.backend import NumbaBackend
+from workbench.backends.protocol import Backend, Floats
+from workbench.cache.cells import MAX_POSITION, MAX_SEQS, Cells
+from workbench.engine.forward import forward
+from workbench.engine.generation import Generation
+from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
+from workbench.engine.sampling import Sampler
+from workbench.engine.step import Step, check, place
+from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
+from workbench.model.model import Model
+
+DEFAULT_CONTEXT = 2048
+BACKENDS = ("numba",)
+
+
+class Engine:
+    """Runs steps on a model. `context` is the number of cells, which all sequences share."""
+
+    def __init__(
+        self, model: Model, backend: str = "numba", context: int | None = None, *, threads: int | None = None
+    ) -> None:
+        if not isinstance(model, Model):
+            raise WorkbenchError(f"Engine takes a model from wb.load(), not {model!r:.60}.")
+        trained = model.config.context
+        self.model, self.backend = model, one_of("backend", backend, BACKENDS)
+        self.context = whole_number("context", min(DEFAULT_CONTEXT, trained) if context is None else context, 1, MAX_POSITION)
+        self._backend: Backend = NumbaBackend(model, self.context, threads)
+        self.device, self.threads = self._backend.device, self._backend.threads
+        self._cells = Cells(self.context)
+        self._lock = threading.RLock()
+        if self.context > trained:
+            warnings.warn(f"The context exceeds the {trained:,} tokens that {model.name} was trained on.", stacklevel=2)
+
+    def __repr__(self) -> str:
+        return f"<Engine for {self.model.name}: {self.backend} on {self.device}, {self.context:,} cells>"
+
+    def step(self, step: Step) -> Floats:
+        """One forward pass. Returns (rows that want logits, vocabulary). It happens whole or not at all."""
+        with self._lock:
+            checked = check(step, self.model.config.vocab_size, self._cells)
+            before = {seq: len(self._cells.of(seq)) for seq in checked.rows_of}
+            try:
+                return self._backend.run(forward, place(checked, self._cells))
+            except BaseException:
+                for seq, count in before.items():
+                    self._cells.truncate(seq, count)
+                raise
+
+    def prefill(
+        self, tokens: ArrayLike, mode: str = "batched", batch_size: int = DEFAULT_BATCH_SIZE, seq: int = 0
+    ) -> Floats:
+        """Append `tokens` to a sequence. Returns the last one's logits: (vocabulary,)."""
+        ids = self._checked_prompt(tokens, mode, batch_size)
+        with self._lock:
+            start = self.length(seq)
+            whole_number("The last position", start + len(ids) - 1, 0, MAX_POSITION)
+            self._cells.need(len(ids))
+            for step in MODES[mode](ids, start, seq, batch_size):
+                logits = self.step(step)
+        return logits[-1]
+
+    def decode(self, token: int, seq: int = 0) -> Floats:
+        """Append one token. Returns its logits: (vocabulary,)."""
+        token = whole_number("The token id", token, 0, self.model.config.vocab_size - 1)
+        with self._lock:
+            return self.step(Step([token], [self.length(seq)], [seq], [True]))[0]
+
+    def length(self, seq: int = 0) -> int:
+        """The position that the sequence's next token gets. Without gaps, that is the number of its tokens."""
+        with self._lock:
+            return self._cells.next_position(whole_number("seq", seq, 0, MAX_SEQS - 1))
+
+    def reset(self) -> None:
+        """Empty every sequence."""
+        with self._lock:
+            self._cells.clear()
+
+    def generate(
+        self,
+        prompt: str | ArrayLike,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        mode: str = "batched",
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        seq: int = 0,
+        reuse: bool = False,
+    ) -> Iterator[str]:
+        """Stream the text that follows `prompt`, which replaces what the sequence held.
+
+        It ends at an end token, after `max_tokens`, or with a warning when the context is full.
+        With `reuse`, cells that already hold the start of the prompt are kept.
+        """
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        return self.model.tokenizer.stream(Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse))
+
+    def _checked_prompt(self, tokens: ArrayLike, mode: str, batch_size: int) -> list[int]:
+        one_of("mode", mode, MODES)
+        whole_number("batch_size", batch_size, 1)
+        ids = whole_numbers("Token ids", tokens, 0, self.model.config.vocab_size - 1).tolist()
+        if not ids:
+            raise WorkbenchError("The prompt is empty. Give at least one token.")
+        return ids

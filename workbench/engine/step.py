@@ -1,0 +1,73 @@
+"""A step: what one forward pass works on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from workbench.backends.protocol import Batch, Ints
+from workbench.cache.cells import MAX_POSITION, MAX_SEQS, Cells
+from workbench.errors import WorkbenchError, whole_numbers
+
+
+@dataclass(frozen=True)
+class Step:
+    """Flat lists with one entry per row. A row is one token of one sequence.
+
+    Decode is one row. Batched prefill is many rows of one sequence. Within a sequence, positions must rise.
+    """
+
+    tokens: ArrayLike
+    positions: ArrayLike
+    seqs: ArrayLike
+    want_logits: ArrayLike
+
+
+@dataclass(frozen=True)
+class CheckedStep:
+    """A step that fits the model and the cache."""
+
+    tokens: Ints
+    positions: Ints
+    wanted: Ints
+    rows_of: dict[int, Ints]  # by sequence
+
+
+def check(step: Step, vocab_size: int, cells: Cells) -> CheckedStep:
+    """Refuse whatever the kernels could not survive, before anything changes."""
+    if not isinstance(step, Step):
+        raise WorkbenchError(f"step takes a Step(tokens, positions, seqs, want_logits), not {type(step).__name__}.")
+    tokens = whole_numbers("Token ids", step.tokens, 0, vocab_size - 1)
+    positions = whole_numbers("Positions", step.positions, 0, MAX_POSITION)
+    seqs = whole_numbers("Sequence ids", step.seqs, 0, MAX_SEQS - 1)
+    wants = np.asarray(step.want_logits, object)
+    if wants.ndim != 1 or not all(isinstance(want, int | np.bool_ | np.integer) and want in (0, 1) for want in wants):
+        raise WorkbenchError(f"want_logits must be a flat list of True or False, not {step.want_logits!r:.60}.")
+    if not 0 < len(tokens) == len(positions) == len(seqs) == len(wants):
+        raise WorkbenchError(
+            f"A step needs at least one row, and one entry per row in each list. This one has {len(tokens)} tokens, "
+            f"{len(positions)} positions, {len(seqs)} seqs and {len(wants)} want_logits."
+        )
+    rows_of = {seq: np.flatnonzero(seqs == seq) for seq in dict.fromkeys(seqs.tolist())}
+    for seq, rows in rows_of.items():
+        own, start = positions[rows], cells.next_position(seq)
+        if own[0] < start or (own[1:] <= own[:-1]).any():
+            raise WorkbenchError(
+                f"The positions of sequence {seq} must rise from {start} on, but they are {own.tolist()!r:.60}. "
+                "Continue at engine.length(seq), or call engine.reset() first."
+            )
+    cells.need(len(tokens))
+    return CheckedStep(tokens, positions, np.flatnonzero(wants), rows_of)
+
+
+def place(step: CheckedStep, cells: Cells) -> Batch:
+    """Give each row a cell, and list the cells that it may see: its sequence's, up to its own."""
+    written, spans = np.empty_like(step.tokens), np.empty((len(step.tokens), 2), np.int64)
+    lists, start = [], 0
+    for seq, rows in step.rows_of.items():
+        written[rows] = cells.append(seq, step.positions[rows], step.tokens[rows])
+        lists.append(cells.of(seq))
+        stop = start + len(lists[-1])
+        spans[rows, 0], spans[rows, 1] = start, np.arange(stop - len(rows), stop) + 1  # the causal mask
+        start = stop
+    return Batch(step.tokens, step.positions, written, step.wanted, np.concatenate(lists), spans)

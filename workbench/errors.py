@@ -1,0 +1,53 @@
+"""The one error that a user can cause, and the checks on arguments that raise it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class WorkbenchError(Exception):
+    """Bad input or a missing resource. The message names the cause and the fix."""
+
+
+def _bounds(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+
+def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """Return `value` as an int in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
+        raise WorkbenchError(f"{name} must be a whole number {_bounds(low, high)}, not {value!r}.")
+    return int(value)
+
+
+def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """Return `value` as a finite float in [low, high]."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or not math.isfinite(value):
+        raise WorkbenchError(f"{name} must be a number {_bounds(low, high)}, not {value!r}.")
+    return float(value)
+
+
+def whole_numbers(name: str, values: Any, low: int, high: int) -> NDArray[np.int64]:
+    """Return a flat int64 copy of `values`, each in [low, high]. Compiled code checks no bounds, so this must."""
+    try:
+        array = np.asarray(list(values) if isinstance(values, range) else values)
+    except (ValueError, TypeError):
+        array = np.empty((0, 0))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise WorkbenchError(f"{name} must be a flat list of whole numbers, not {values!r:.60}.")
+    if array.size and (array.min() < low or array.max() > high):
+        culprit = array[(array < low) | (array > high)][0]
+        raise WorkbenchError(f"{name} must be {_bounds(low, high)}, but one is {culprit}.")
+    return array.astype(np.int64)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return `value` if it is among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise WorkbenchError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

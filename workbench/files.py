@@ -1,0 +1,81 @@
+"""Where the workbench keeps its files, and how it writes them so that none is ever seen half made."""
+
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from workbench.errors import WorkbenchError
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def cache_folder() -> Path:
+    """Converted models and compiled kernels live here."""
+    return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("workbench")).expanduser().resolve()
+
+
+def shipped(name: str) -> Path:
+    """The `notebooks` or `data` folder: inside the package when installed, beside it in a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def child_environment() -> dict[str, str]:
+    """An environment in which a child Python imports this same workbench, even from an uninstalled checkout."""
+    environment = dict(os.environ, WORKBENCH_CACHE=str(cache_folder()))
+    if (PACKAGE.parent / "pyproject.toml").exists():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    return environment
+
+
+def announce(message: str) -> None:
+    """Tell the user about slow or surprising work. It goes to stderr, because stdout carries results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which replaces `path` only if the block ends well."""
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise WorkbenchError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place."
+        ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+@contextmanager
+def cache_lock(path: Path) -> Iterator[None]:
+    """Let one process at a time make `path` in the cache, and sweep up after one that was killed at it."""
+    lock = FileLock(path.parent / f".{path.name}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise WorkbenchError(
+            f"Cannot write to the cache folder {cache_folder()}: {error.strerror}. "
+            "Set WORKBENCH_CACHE to a folder that you can write to."
+        ) from error
+    try:
+        for leftover in path.parent.glob(f".{path.name}.*.partial"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""GGUF and Hugging Face files in; config, weights and tokenizer out."""

@@ -1,0 +1,46 @@
+"""Write a model as a GGUF file that llama.cpp runs too."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from tqdm import tqdm
+
+from workbench.files import atomic
+from workbench.model.tensors import Tensor, Type
+
+
+def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, list):
+        writer.add_array(key, value)
+    elif type(value) is int:
+        writer.add_uint32(key, value)  # llama.cpp refuses the signed type that the writer would guess
+    else:
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def write_gguf(path: Path, metadata: dict[str, Any], tensors: Iterable[Tensor], kind: Type) -> None:
+    """Write matrices as `kind` and vectors as F32, one tensor in memory at a time."""
+    tensors = [tensor.converted(kind if len(tensor.shape) == 2 else Type.F32) for tensor in tensors]
+    label = gguf.LlamaFileType["ALL_F32" if kind == Type.F32 else f"MOSTLY_{kind.name}"]
+    keys = {**metadata, "general.file_type": int(label), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+    total = sum(tensor.nbytes for tensor in tensors)
+    with atomic(path) as partial:
+        writer = gguf.GGUFWriter(partial, keys.pop("general.architecture"))
+        try:
+            for key, value in keys.items():
+                _add_key(writer, key, value)
+            for tensor in tensors:
+                shape = (*tensor.shape[:-1], tensor.row_bytes)
+                writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), tensor.nbytes, tensor.kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            with tqdm(total=total, desc=f"Writing {path.name}", unit="B", unit_scale=True, delay=0.2) as progress:
+                for tensor in tensors:
+                    writer.write_tensor_data(np.concatenate([raw for _, raw in tensor.chunks()]))
+                    progress.update(tensor.nbytes)
+        finally:
+            writer.close()

@@ -1,0 +1,100 @@
+"""Tensors that stay in their file until a backend reads them, a few rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from workbench.errors import WorkbenchError, one_of
+
+WEIGHT_TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
+Q8_BLOCK = 32  # weights that share one scale
+CHUNK_VALUES = 1 << 22  # bounds the memory that reading or converting a tensor takes
+
+Bytes = NDArray[np.uint8]
+
+
+def weight_type_named(name: str) -> Type:
+    """The GGUF type for a name such as "f16" or "Q8_0"."""
+    return WEIGHT_TYPES[one_of("weight_type", name.lower() if isinstance(name, str) else name, WEIGHT_TYPES)]
+
+
+def to_floats(raw: Bytes, kind: Type) -> NDArray[np.float32]:
+    """Decode (rows, bytes) of one type into (rows, values)."""
+    return gguf.quants.dequantize(raw, kind)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A matrix (outputs, inputs) or a vector (values,), which counts as one row."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Type
+    read: Callable[[int, int], Bytes]  # rows [start, stop) as stored: (rows, row_bytes)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        values, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return self.shape[-1] // values * size
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def chunks(self, multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
+        """Yield (first row, stored rows). Each chunk starts at a multiple of `multiple`."""
+        step = max(1, CHUNK_VALUES // self.shape[-1] // multiple) * multiple
+        for start in range(0, self.rows, step):
+            yield start, self.read(start, min(start + step, self.rows))
+
+    def floats(self) -> NDArray[np.float32]:
+        """The whole tensor as float32."""
+        return to_floats(self.read(0, self.rows), self.kind).reshape(self.shape)
+
+    def converted(self, kind: Type) -> "Tensor":
+        """The same values in another type. Rows that do not divide into Q8_0 blocks become F16, as in llama.cpp."""
+        if kind == Type.Q8_0 and self.shape[-1] % Q8_BLOCK:
+            kind = Type.F16
+        if kind == self.kind:
+            return self
+
+        def read(start: int, stop: int) -> Bytes:
+            values = to_floats(self.read(start, stop), self.kind)
+            if kind == Type.F16 and np.abs(values).max() > np.finfo(np.float16).max:
+                raise WorkbenchError(f"Tensor {self.name} has values too large for F16. Use bf16 or f32.")
+            return gguf.quants.quantize(values, kind).view(np.uint8)
+
+        return Tensor(self.name, self.shape, kind, read)
+
+
+def from_floats(name: str, values: NDArray[np.floating]) -> Tensor:
+    """A tensor over an array in memory."""
+    raw = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
+    return Tensor(name, values.shape, Type.F32, lambda start, stop: raw[start:stop])
+
+
+def stacked(*parts: Tensor) -> Tensor:
+    """One matrix with the rows of all parts, so that one multiplication serves them all."""
+    if len({part.kind for part in parts}) > 1:
+        parts = tuple(part.converted(Type.F32) for part in parts)
+    firsts = [sum(part.rows for part in parts[:index]) for index in range(len(parts))]
+
+    def read(start: int, stop: int) -> Bytes:
+        spans = [(p, max(start - first, 0), min(stop - first, p.rows)) for p, first in zip(parts, firsts, strict=True)]
+        return np.concatenate([part.read(low, high) for part, low, high in spans if low < high])
+
+    shape = (sum(part.rows for part in parts), parts[0].shape[-1])
+    return Tensor("+".join(part.name for part in parts), shape, parts[0].kind, read)
