@@ -31,7 +31,9 @@ class Engine:
             raise WorkbenchError(f"Engine takes a model from wb.load(), not {model!r:.60}.")
         trained = model.config.context
         self.model, self.backend = model, one_of("backend", backend, BACKENDS)
-        self.context = whole_number("context", min(DEFAULT_CONTEXT, trained) if context is None else context, 1, MAX_POSITION)
+        self.context = whole_number(
+            "context", min(DEFAULT_CONTEXT, trained) if context is None else context, 1, MAX_POSITION
+        )
         self._backend: Backend = NumbaBackend(model, self.context, threads)
         self.device, self.threads = self._backend.device, self._backend.threads
         self._cells = Cells(self.context)

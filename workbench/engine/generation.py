@@ -65,12 +65,16 @@ class Generation:
     def _cached_prefix(self) -> int:
         """How many tokens the cache has right. The last is always run again, because logits are not cached."""
         held = self.cells.of(self.seq)[: len(self.prompt) - 1]
-        same = (self.cells.tokens[held] == self.prompt[: len(held)]) & (self.cells.positions[held] == np.arange(len(held)))
+        same = (self.cells.tokens[held] == self.prompt[: len(held)]) & (
+            self.cells.positions[held] == np.arange(len(held))
+        )
         return len(held) if same.all() else int(same.argmin())
 
     def _can_go_on(self, revision: int) -> bool:
         if self.cells.revision(self.seq) != revision:
-            raise WorkbenchError(f"Sequence {self.seq} changed while it was generating. Give each generation its own seq=.")
+            raise WorkbenchError(
+                f"Sequence {self.seq} changed while it was generating. Give each generation its own seq=."
+            )
         if not self.cells.free:
             warnings.warn(f"Generation stopped: all {self.cells.size:,} cells of the context are full.", stacklevel=2)
         return self.cells.free > 0

@@ -8,7 +8,9 @@ from workbench.errors import WorkbenchError, real_number, whole_number
 
 
 def broken_logits() -> WorkbenchError:
-    return WorkbenchError("The logits hold NaN or inf, so the weights are damaged. Download or convert the model again.")
+    return WorkbenchError(
+        "The logits hold NaN or inf, so the weights are damaged. Download or convert the model again."
+    )
 
 
 class Sampler:

@@ -68,10 +68,11 @@ def tokenizer_metadata(folder: Path, hf_config: dict[str, Any]) -> dict[str, Any
         "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in description["model"]["merges"]],
     }
     for role in ("bos", "eos"):
-        named = settings.get(f"{role}_token")
+        named: Any = settings.get(f"{role}_token")
         found = ids.get(named["content"] if isinstance(named, dict) else named, hf_config.get(f"{role}_token_id"))
-        if isinstance(token := found[0] if isinstance(found, list) and found else found, int) and 0 <= token < size:
-            keys[f"{role}_token_id"] = token
+        first = found[0] if isinstance(found, list) and found else found
+        if isinstance(first, int) and 0 <= first < size:
+            keys[f"{role}_token_id"] = first
     keys["add_bos_token"] = bool(settings.get("add_bos_token")) or library.encode("").ids == [keys.get("bos_token_id")]
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if isinstance(template := settings.get("chat_template"), str):

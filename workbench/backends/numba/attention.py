@@ -12,8 +12,20 @@ from numba import int64, prange
 
 from workbench.backends.numba.rowwise import exp
 from workbench.backends.numba.simd import (
-    LANES, TARGET, broadcast, fma, if_less, lane_numbers, load, max_of_lanes, registers, splat, store, sum_of_lanes,
-    swap_pairs, transpose,
+    LANES,
+    TARGET,
+    broadcast,
+    fma,
+    if_less,
+    lane_numbers,
+    load,
+    max_of_lanes,
+    registers,
+    splat,
+    store,
+    sum_of_lanes,
+    swap_pairs,
+    transpose,
 )
 from workbench.jit import cached, helper, inlined
 
@@ -105,7 +117,9 @@ def soften(scores: Any, q: int, seen: int, state: Any, query: int) -> None:
     masked, before = registers(KEY_VECTORS, splat(0.0)), load(state, query, 0)
     highest = before
     for v in range(KEY_VECTORS):
-        masked[v] = if_less(lane_numbers(), splat(float(seen - v * LANES)), load(scores, q, v * LANES), splat(-math.inf))
+        masked[v] = if_less(
+            lane_numbers(), splat(float(seen - v * LANES)), load(scores, q, v * LANES), splat(-math.inf)
+        )
         highest = if_less(highest, masked[v], masked[v], highest)
     highest = max_of_lanes(highest)
     shrink = exp(before - highest)

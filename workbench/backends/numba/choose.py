@@ -58,10 +58,14 @@ def _choose() -> Target:
     for target in candidates():
         failures = _build(list(dict.fromkeys([target, PORTABLE])))
         if PORTABLE in failures:
-            raise WorkbenchError(f"The kernels did not compile: {failures[PORTABLE]}\nCheck the disk and numba's version.")
+            raise WorkbenchError(
+                f"The kernels did not compile: {failures[PORTABLE]}\nCheck the disk and numba's version."
+            )
         if not (fault := failures.get(target) or _mismatch(target)):
             return target
-        warnings.warn(f"Falling back to slower kernels. The {target.name} ones failed their check: {fault}", stacklevel=1)
+        warnings.warn(
+            f"Falling back to slower kernels. The {target.name} ones failed their check: {fault}", stacklevel=1
+        )
     raise WorkbenchError(f"The portable kernels give NaN. Delete {code_folder(__file__)} and try again.")
 
 

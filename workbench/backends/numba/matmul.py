@@ -11,7 +11,18 @@ from numba import int64, prange
 
 from workbench.backends.numba.rowwise import quantise, transform
 from workbench.backends.numba.simd import (
-    GROUP, LANES, TARGET, broadcast, dot, fma, load, load_quants, prefetch, registers, splat, store, to_floats,
+    GROUP,
+    LANES,
+    TARGET,
+    broadcast,
+    dot,
+    fma,
+    load,
+    load_quants,
+    registers,
+    splat,
+    store,
+    to_floats,
 )
 from workbench.backends.numba.targets import Tile
 from workbench.jit import cached, helper, inlined

@@ -60,7 +60,12 @@ class NumbaOperations:
 
         def matmul_input(width: int) -> tuple[Any, ...]:
             blocks = width // Q8_BLOCK
-            return array(width), array(width, np.int8 if GROUP == 4 else np.int16), array(blocks), array(blocks, np.int32)
+            return (
+                array(width),
+                array(width, np.int8 if GROUP == 4 else np.int16),
+                array(blocks),
+                array(blocks, np.int32),
+            )
 
         q_width = config.heads * config.head_size
         self._x, self._attended = array(config.width), array(q_width)
@@ -94,16 +99,38 @@ class NumbaOperations:
             out = np.empty((x.used, padded(matrix.outputs)), np.float32)
         kernel = matmul_q8 if matrix.kind == Type.Q8_0 else matmul_floats
         scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales)
-        kernel(x.how, x.values, x.weight, self.config.norm_eps, scratch, weights, out, x.used, add is not None, self.threads)
+        kernel(
+            x.how,
+            x.values,
+            x.weight,
+            self.config.norm_eps,
+            scratch,
+            weights,
+            out,
+            x.used,
+            add is not None,
+            self.threads,
+        )
         return Rows(out, x.used)
 
     def store_kv(self, layer: int, qkv: Rows) -> None:
         config, keys, values = self.config, self._keys[layer], self._values[layer]
-        attention.store_kv(qkv.values, self._rotations, self.batch.cells, keys, values, config.heads, config.head_size, self._spare)
+        attention.store_kv(
+            qkv.values, self._rotations, self.batch.cells, keys, values, config.heads, config.head_size, self._spare
+        )
 
     def attend(self, layer: int, qkv: Rows) -> Rows:
-        inputs = (qkv.values, self._rotations, self._keys[layer], self._values[layer], self.batch.visible, self.batch.spans)
-        attention.attend(inputs, self._blocks, self._attention_shape, self._attention_scratch, self._attended, self.threads)
+        inputs = (
+            qkv.values,
+            self._rotations,
+            self._keys[layer],
+            self._values[layer],
+            self.batch.visible,
+            self.batch.spans,
+        )
+        attention.attend(
+            inputs, self._blocks, self._attention_shape, self._attention_scratch, self._attended, self.threads
+        )
         return Rows(self._attended, qkv.used)
 
     def wanted_rows(self, x: Rows) -> Rows | None:

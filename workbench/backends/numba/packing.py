@@ -80,13 +80,16 @@ class Packer:
         taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken.view(dtype).reshape(rows, columns)
 
-    def __call__(self, tensor: Tensor) -> Matrix | Floats:
+    def __call__(self, tensor: Tensor) -> Any:
+        """A `Matrix`, or for a vector one padded row of floats."""
         inputs = tensor.shape[-1]
         if len(tensor.shape) == 1:
             return np.pad(tensor.floats(), (0, padded(inputs) - inputs))[None]
         panels = -(-tensor.rows // LANES)
         values = self._allocate(panels, inputs * LANES, DTYPES[tensor.kind])
-        scales = self._allocate(panels, inputs // Q8_BLOCK * LANES, np.uint16) if tensor.kind == Type.Q8_0 else NO_SCALES
+        scales = (
+            self._allocate(panels, inputs // Q8_BLOCK * LANES, np.uint16) if tensor.kind == Type.Q8_0 else NO_SCALES
+        )
         for first_row, raw in tensor.chunks(LANES):
             if tensor.kind == Type.Q8_0:
                 blocks = raw.view([("scale", np.uint16), ("quants", np.uint8, Q8_BLOCK)])

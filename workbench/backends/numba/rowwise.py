@@ -6,8 +6,20 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.numba.simd import (
-    LANES, TARGET, first_lane, fma, if_less, larger_magnitude, load, max_of_lanes, power_of_two, splat, store,
-    sum_of_lanes, to_floats, to_nearest_ints,
+    LANES,
+    TARGET,
+    first_lane,
+    fma,
+    if_less,
+    larger_magnitude,
+    load,
+    max_of_lanes,
+    power_of_two,
+    splat,
+    store,
+    sum_of_lanes,
+    to_floats,
+    to_nearest_ints,
 )
 from workbench.jit import helper, inlined
 from workbench.model.tensors import Q8_BLOCK

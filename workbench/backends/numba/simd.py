@@ -87,7 +87,9 @@ _define(operator.add, ints, "add")
 @intrinsic(prefer_literal=True)
 def registers(_: Any, count: Any, like: Any) -> Any:
     """A small array of vectors. Loops of a fixed length over it unroll, and it becomes registers."""
-    return _typed(types.CPointer(like)(count, like), lambda b, *_: cgutils.alloca_once(b, like.llvm, count.literal_value))
+    return _typed(
+        types.CPointer(like)(count, like), lambda b, *_: cgutils.alloca_once(b, like.llvm, count.literal_value)
+    )
 
 
 @intrinsic
@@ -135,16 +137,6 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
     return _at(types.void, array, emit, vector)
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
-    """Ask for a cache line early. Any address will do, even one past the array."""
-
-    def emit(builder: Any, address: Any) -> None:
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, I8.as_pointer()), *map(I32, (0, 2, 1)))
-
-    return _at(types.void, array, emit)
 
 
 # Arithmetic
@@ -269,7 +261,12 @@ def transpose(_: Any, square: Any) -> Any:
         rows = [builder.load(slot) for slot in slots]
         for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
             rows = [
-                _pick(builder, rows[r & ~bit], rows[r | bit], (bool(i & bit) * LANES + (i & ~bit | r & bit) for i in range(LANES)))
+                _pick(
+                    builder,
+                    rows[r & ~bit],
+                    rows[r | bit],
+                    (bool(i & bit) * LANES + (i & ~bit | r & bit) for i in range(LANES)),
+                )
                 for r in range(LANES)
             ]
         for row, slot in zip(rows, slots, strict=True):

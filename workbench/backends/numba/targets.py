@@ -69,5 +69,7 @@ def candidates() -> list[Target]:
         return [target for target in TARGETS.values() if target.needs <= compiler_features()]
     target = TARGETS[one_of("WORKBENCH_KERNELS", name.lower(), TARGETS)]
     if missing := target.needs - host_features():
-        raise WorkbenchError(f"WORKBENCH_KERNELS={name} needs {', '.join(sorted(missing))}; this CPU lacks it. Unset it.")
+        raise WorkbenchError(
+            f"WORKBENCH_KERNELS={name} needs {', '.join(sorted(missing))}; this CPU lacks it. Unset it."
+        )
     return list(dict.fromkeys([target, TARGETS["portable"]]))

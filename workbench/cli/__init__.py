@@ -1,0 +1,50 @@
+"""The `workbench` command. It parses arguments and calls the rest; slow imports wait until a command needs them."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from workbench.cli import generate, lessons, models
+from workbench.errors import WorkbenchError
+from workbench.files import announce
+from workbench.version import __version__
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="workbench", description="Learn and measure how an LLM engine runs.", allow_abbrev=False
+    )
+    top.add_argument("--version", action="version", version=f"workbench {__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a later release adds a flag.
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    for module in (lessons, generate, models):
+        module.add_commands(command)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. What a user can cause ends as one message, without a traceback."""
+    top = parser()
+    arguments, unknown = top.parse_known_args(argv)
+    if unknown and "jupyter_options" not in arguments:
+        top.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.jupyter_options = unknown
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")
+            return arguments.run(arguments) or 0
+    except BrokenPipeError:  # whoever read our output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (WorkbenchError, OSError) as error:
+        announce(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        announce("Interrupted.")
+        return 130

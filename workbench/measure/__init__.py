@@ -1,0 +1,1 @@
+"""Timing, interleaved comparisons, cost estimates and results files."""

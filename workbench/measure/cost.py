@@ -1,0 +1,26 @@
+"""What a step must do at the least, counted from the model's shape. Nothing here is timed."""
+
+from dataclasses import dataclass
+
+from workbench.model.model import Model
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The matrices that a step multiplies by. Each weight is read once a step and costs 2 FLOPs a row."""
+
+    layer_weights: int
+    layer_bytes: int
+    output_weights: int
+    output_bytes: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Cost":
+        matrices = [t for name, t in model.tensors.items() if name.startswith("blk.") and len(t.shape) == 2]
+        output = model.weights.output
+        return cls(sum(t.size for t in matrices), sum(t.nbytes for t in matrices), output.size, output.nbytes)
+
+    @property
+    def output_share(self) -> float:
+        """The share of a full step's bytes that only logits need."""
+        return self.output_bytes / (self.layer_bytes + self.output_bytes)

@@ -1,0 +1,144 @@
+"""The tidy rows that every lesson writes, and the files that hold them. `docs/results.md` is the format's contract."""
+
+import csv
+import io
+import json
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError, one_of, real_number
+from workbench.files import write_text
+
+FORMAT = 1
+ORIGINS = ("measured", "recorded", "published", "estimated")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One quantity under one set of conditions, with all its samples. None means "does not apply"."""
+
+    lesson: str = ""
+    experiment: str = ""
+    arm: str
+    model: str | None = None
+    weight_type: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    batch_size: int | None = None
+    prompt_tokens: int | None = None
+    generated_tokens: int | None = None
+    depth: int | None = None
+    metric: str
+    unit: str
+    samples: list[float]  # in the order of the rounds, so that two arms' samples pair up
+    origin: str = "measured"
+    source: str | None = None  # the machine of a recorded row, the citation of a published one
+    disturbed: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("origin", self.origin, ORIGINS)
+        samples = [real_number(f"A sample of {self.arm}", sample, float("-inf")) for sample in self.samples]
+        if not samples:
+            raise WorkbenchError(f"The row for {self.arm} has no samples.")
+        object.__setattr__(self, "samples", samples)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def low(self) -> float:
+        return min(self.samples)
+
+    @property
+    def high(self) -> float:
+        return max(self.samples)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A chart's files are `stem`.png and `stem`.svg, beside the results file."""
+
+    stem: str
+    title: str
+
+
+@dataclass
+class Results:
+    """All that one run of one lesson found."""
+
+    lesson: str
+    created: str
+    parameters: dict[str, Any]
+    machine: dict[str, Any]
+    rows: list[Row] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    takeaway: str | None = None  # None until the lesson has run to its end
+
+
+def select(rows: Iterable[Row], **conditions: Any) -> list[Row]:
+    """The rows whose fields have the given values."""
+    return [row for row in rows if all(getattr(row, name) == value for name, value in conditions.items())]
+
+
+def one(rows: Iterable[Row], **conditions: Any) -> Row:
+    """The only row whose fields have the given values."""
+    if len(found := select(rows, **conditions)) != 1:
+        raise WorkbenchError(f"Expected one row with {conditions}, found {len(found)}.")
+    return found[0]
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    risky = isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    )
+    return "'" + value if risky else value
+
+
+def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]]) -> str:
+    """CSV that is safe to open in a spreadsheet."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
+    return text.getvalue()
+
+
+ROW_COLUMNS = [*(column.name for column in fields(Row)), "median", "low", "high"]
+
+
+def row_record(row: Row) -> dict[str, Any]:
+    """A row as one line of CSV."""
+    return asdict(row) | {"samples": json.dumps(row.samples), "median": row.median, "low": row.low, "high": row.high}
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    write_text(path, csv_text(ROW_COLUMNS, map(row_record, rows)))
+
+
+def write_results(folder: Path, results: Results) -> None:
+    """Write LESSON.json and LESSON.csv, each atomically."""
+    write_text(folder / f"{results.lesson}.json", json.dumps({"format": FORMAT, **asdict(results)}, indent=1) + "\n")
+    write_rows(folder / f"{results.lesson}.csv", results.rows)
+
+
+def read_results(path: Path) -> Results:
+    """Read a results file of this or an earlier release."""
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content.pop("format")) != FORMAT:
+            raise WorkbenchError(
+                f"it has format {version!r}, and this release reads up to {FORMAT}. Upgrade the workbench"
+            )
+        content["rows"] = [Row(**row) for row in content["rows"]]
+        content["charts"] = [Chart(**chart) for chart in content["charts"]]
+        return Results(**content)
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise WorkbenchError(f"{path} is damaged or is no results file ({error!r}). Run the lesson again.") from error

@@ -1,0 +1,1 @@
+"""Run lessons headlessly or in JupyterLab, and report on them."""

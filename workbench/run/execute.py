@@ -1,0 +1,81 @@
+"""Execute one notebook with papermill, and say where and why it failed."""
+
+import copy
+import logging
+import math
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import CellTimeoutError, DeadKernelError
+
+from workbench.run.kernel import KERNEL_NAME, kernel_home
+from workbench.run.notebooks import read_notebook
+
+
+@dataclass
+class Execution:
+    """The notebook as far as it ran."""
+
+    notebook: Any
+    seconds: float = 0.0
+    failure: str | None = None
+    place: str = "before its first cell"
+
+    def on_notebook_start(self, notebook: Any) -> None:
+        self.notebook = notebook
+
+    def on_cell_execute(self, cell: Any, cell_index: int) -> None:
+        count = sum(earlier.cell_type == "code" for earlier in self.notebook.cells[: cell_index + 1])
+        self.place = f"in cell [{count}] ({cell.source.strip().splitlines()[0][:60]})"
+
+
+def _reason(error: Exception, timeout: float) -> str:
+    if isinstance(error, papermill.PapermillExecutionError):
+        return f"{error.ename}: {error.evalue}"
+    if isinstance(error, CellTimeoutError):
+        return f"it ran past its limit of {timeout:g} s. Raise --timeout, or shrink the sizes."
+    if isinstance(error, DeadKernelError):
+        return "the kernel died. If memory ran out, use a smaller model or smaller sizes."
+    return f"{type(error).__name__}: {error}"
+
+
+def execute(path: Path, parameters: dict[str, Any], timeout: float, **client_options: Any) -> Execution:
+    """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on."""
+    run, start = Execution(read_notebook(path)), time.monotonic()
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)  # it would repeat what `failure` says
+    try:
+        with kernel_home() as home:
+
+            class Manager(AsyncKernelManager):
+                def __init__(self, **options: Any) -> None:
+                    specs = KernelSpecManager(kernel_dirs=[str(home / "kernels")])
+                    # A socket file in a private folder needs no port, and no other user can reach it.
+                    private = {} if sys.platform == "win32" else {"transport": "ipc", "ip": str(home / "k")}
+                    super().__init__(kernel_spec_manager=specs, **private, **options)
+
+            papermill.execute_notebook(
+                copy.deepcopy(run.notebook),
+                None,
+                parameters,
+                kernel_name=KERNEL_NAME,
+                language="python",
+                progress_bar=False,
+                stderr_file=sys.stderr,
+                kernel_manager_class=Manager,
+                shutdown_kernel="immediate",
+                timeout_func=lambda _cell: max(1, math.ceil(start + timeout - time.monotonic())),
+                on_notebook_start=run.on_notebook_start,
+                on_cell_execute=run.on_cell_execute,
+                **client_options,
+            )
+    except Exception as error:  # whatever went wrong, the other lessons should still run
+        run.failure = f"{run.place}: {_reason(error, timeout)}"
+    run.notebook.metadata.get("papermill", {}).pop("input_path", None)
+    run.seconds = time.monotonic() - start
+    return run

@@ -1,0 +1,54 @@
+"""An output folder belongs to one run at a time, and shows only that run's results."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from tempfile import mkdtemp
+
+from filelock import FileLock, Timeout
+
+from workbench.errors import WorkbenchError
+from workbench.files import announce, write_text
+
+MANIFEST = ".workbench-run.json"  # the names that the last run wrote
+EARLIER = "earlier"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and refuse it if another run is writing there."""
+    lock = FileLock(folder / ".workbench-run.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise WorkbenchError(
+            f"Another run is writing to {folder}. Wait for it, or name another folder with -o."
+        ) from None
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}. Name another folder with -o.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _last_runs_names(folder: Path) -> list[str]:
+    try:
+        return list(json.loads((folder / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def make_room(folder: Path, names: list[str]) -> None:
+    """Move the last run, and whatever else has one of these names, into `earlier/`. Nothing is deleted."""
+    taken = [*names, *_last_runs_names(folder)]
+    if old := [path for path in folder.iterdir() if path.name in taken and path.name != EARLIER]:
+        (folder / EARLIER).mkdir(exist_ok=True)
+        archive = Path(mkdtemp(prefix=datetime.now().strftime("%Y-%m-%d-%H%M%S-"), dir=folder / EARLIER))
+        for path in old:
+            path.rename(archive / path.name)
+        announce(f"Moved earlier results to {archive}.")
+    write_text(folder / MANIFEST, json.dumps(names))

@@ -1,0 +1,84 @@
+"""Find lessons, and read the parameters that they take."""
+
+import ast
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from workbench.errors import WorkbenchError
+from workbench.files import shipped
+from workbench.teach.parameters import assignments, check_names, from_text, split_list
+
+
+def all_lessons() -> list[Path]:
+    return sorted(shipped("notebooks").glob("*.ipynb"))
+
+
+def find_lesson(name: str) -> Path:
+    """A lesson by path, by name ("03_cpu_batching" or "cpu_batching") or by number ("3")."""
+    if name.endswith(".ipynb") and Path(name).is_file():
+        return Path(name).resolve()
+    for path in all_lessons():
+        number, _, topic = path.stem.partition("_")
+        if name.removesuffix(".ipynb") in (path.stem, topic or path.stem) or name.zfill(2) == number:
+            return path
+    names = ", ".join(path.stem for path in all_lessons())
+    raise WorkbenchError(f"There is no lesson or notebook file {name!r}. The lessons: {names}.")
+
+
+def find_lessons(names: Sequence[str]) -> list[Path]:
+    """The named lessons, or all. Each gets a folder of its file's name, so those must differ."""
+    paths = list(dict.fromkeys(map(find_lesson, names))) or all_lessons()
+    if len({path.stem for path in paths}) < len(paths):
+        raise WorkbenchError("Two of the notebooks have the same file name. Rename one, or run them apart.")
+    return paths
+
+
+def read_notebook(path: Path) -> Any:
+    try:
+        notebook = nbformat.read(path, as_version=4)
+        nbformat.validate(notebook)
+    except Exception as error:  # nbformat has no common base for its errors
+        reason = str(error).partition("\n")[0]
+        raise WorkbenchError(f"{path} cannot be read as a notebook: {reason}") from error
+    return notebook
+
+
+def title(notebook: Any) -> str:
+    """The first heading."""
+    lines = (line for cell in notebook.cells if cell.cell_type == "markdown" for line in cell.source.splitlines())
+    return next((line.removeprefix("# ") for line in lines if line.startswith("# ")), "")
+
+
+def defaults(path: Path) -> dict[str, Any]:
+    """The values in the `parameters` cell."""
+    cells = [cell for cell in read_notebook(path).cells if "parameters" in cell.metadata.get("tags", [])]
+    try:
+        return {name: ast.literal_eval(value) for cell in cells for name, value in assignments(cell.source).items()}
+    except (SyntaxError, ValueError) as error:
+        raise WorkbenchError(
+            f"The parameters cell of {path} may hold only plain values. One that is derived there would keep its "
+            "default when a run sets the others, so move it to the next cell."
+        ) from error
+
+
+def typed(text: str, default: Any) -> Any:
+    """Text from the command line, as the kind of value that the parameter's default is."""
+    if isinstance(default, str):
+        return text
+    return [from_text(item) for item in split_list(text)] if isinstance(default, list | tuple) else from_text(text)
+
+
+def share_out(paths: Iterable[Path], given: dict[str, str], quick: bool = False) -> dict[Path, dict[str, Any]]:
+    """For each lesson, those of the given parameters that it has. One that no lesson has is an error."""
+    known = {path: defaults(path) for path in paths}
+    check_names(given, {name for own in known.values() for name in own})
+    if "output_dir" in given:
+        raise WorkbenchError("Each lesson gets its own output_dir inside the run's folder. Name that folder with -o.")
+    given = {"quick": "true"} | given if quick else given
+    return {
+        path: {name: typed(text, own[name]) for name, text in given.items() if name in own}
+        for path, own in known.items()
+    }

@@ -1,0 +1,1 @@
+"""The lessons' plumbing: parameters and results, charts, live controls and exercise checks."""

@@ -1,0 +1,19 @@
+"""`check` judges a reader's answer. Each of the other modules holds the exercises of some lessons."""
+
+from typing import Any
+
+from IPython.display import display
+
+from workbench.teach import views
+from workbench.teach.exercises import prefill
+from workbench.teach.exercises.judge import verdict
+
+EXERCISES = prefill.EXERCISES
+LOOKS = {"passed": ("✓ ", "right"), "failed": ("✗ ", "wrong"), "unsolved": ("", "plain")}
+
+
+def check(name: str, answer: Any) -> None:
+    """Say whether `answer` is right, and if not, why. It never raises, so Run All goes on."""
+    status, message = verdict(EXERCISES[name], answer)
+    sign, look = LOOKS[status]
+    display(views.notice(sign + message, look), metadata={"workbench_exercise": {"name": name, "status": status}})
