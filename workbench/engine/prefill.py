@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from workbench.engine.step import Step
 
-DEFAULT_BATCH_SIZE = 256
+DEFAULT_BATCH_SIZE = 512
 
 
 def naive(tokens: list[int], start: int, seq: int, batch_size: int) -> Iterator[Step]:

@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -43,19 +44,21 @@ def machine_text(machine: dict[str, Any]) -> str:
     return f"{machine['cpu']}, {machine['cores']} cores{kernels}"
 
 
-def _others_seconds() -> float:
+def _others_seconds(helpers: Sequence[int]) -> float:
     """CPU time that went to other processes, or that a hypervisor took away."""
     cpu = psutil.cpu_times()
-    return cpu.user + cpu.system + getattr(cpu, "nice", 0) + getattr(cpu, "steal", 0) - time.process_time()
+    own = time.process_time() + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in helpers)
+    return cpu.user + cpu.system + getattr(cpu, "nice", 0) + getattr(cpu, "steal", 0) - own
 
 
 class LoadWatch:
-    """Notices whether other work took cores that a measurement needed."""
+    """Notices whether other work took cores that a measurement needed. `helpers` are its own processes' ids."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, helpers: Sequence[int] = ()) -> None:
+        self._helpers = helpers
         self._spare = max(0, (os.cpu_count() or 1) - threads)
-        self._start, self._others = time.perf_counter(), _others_seconds()
+        self._start, self._others = time.perf_counter(), _others_seconds(helpers)
 
     def disturbed(self) -> bool:
         seconds = max(time.perf_counter() - self._start, SHORTEST_WATCH)
-        return (_others_seconds() - self._others) / seconds > self._spare + 0.25
+        return (_others_seconds(self._helpers) - self._others) / seconds > self._spare + 0.25

@@ -102,6 +102,14 @@ def load(source: Source | None = None, weight_type: str | None = None) -> Model:
     return Model(read_gguf(_resolve(source, Type.F16 if kind is None else kind)), kind)
 
 
+def load_file(source: Source | None, weight_type: str | None) -> Path:
+    """A GGUF file that holds the model in that very type, for programs that cannot convert as they load."""
+    model = load(source, weight_type)
+    if weight_type is not None and (own := load(model.path).weight_type) != model.weight_type:
+        raise WorkbenchError(f"{model.path} holds {own} weights, not {weight_type}. Leave the type out, or convert it.")
+    return model.path
+
+
 def load_tokenizer(path: Source | None = None) -> Tokenizer:
     """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
     return Tokenizer(read_gguf(_resolve(path, Type.F16)))

@@ -1,0 +1,61 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.hf_models import hf_logits
+from tests.support import all_logits, tokens
+from workbench.cli import main
+from workbench.measure import bench
+from workbench.measure.transformers_twin import transformers_twin
+
+TINY = ["bench", "-m", "synth:tiny", "-r", "2"]
+
+
+def test_every_combination_runs_under_llama_benchs_names(capsys):
+    assert main([*TINY, "-p", "8,0", "-n", "4", "-pg", "3,2", "-d", "0,16", "-b", "2", "-b", "8", "-o", "json"]) == 0
+    records = json.loads(capsys.readouterr().out)
+    expected = {(b, d, *sizes) for b in (2, 8) for d in (0, 16) for sizes in [(8, 0), (0, 4), (3, 2)]}
+    assert sorted((r["n_batch"], r["n_depth"], r["n_prompt"], r["n_gen"]) for r in records) == sorted(expected)
+    for r in records:
+        assert r["avg_ts"] == pytest.approx(
+            np.mean((r["n_prompt"] + r["n_gen"]) * 1e9 / np.array(r["samples_ns"])), 1e-3
+        )
+
+
+@pytest.mark.parametrize("peer", bench.PEERS)
+def test_a_peer_gets_a_ratio(capsys, peer):
+    if not bench.installed(peer):
+        pytest.skip("needs the peer extra: pip install '.[peer]'")
+    assert main([*TINY, "-p", "0", "-n", "4", "-d", "8", "-r", "1", "--against", peer, "-o", "csv"]) == 0
+    ours, theirs = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (ours["engine"], theirs["engine"]) == ("workbench", peer)
+    assert float(theirs["ratio"]) == pytest.approx(float(ours["avg_ts"]) / float(theirs["avg_ts"]))
+
+
+def test_markdown_is_the_default(capsys):
+    assert main([*TINY, "-p", "8", "-n", "0", "-d", "4"]) == 0
+    assert "| pp8 @ d4 |" in capsys.readouterr().out
+
+
+def test_a_missing_peer_says_how_to_install_it(capsys, monkeypatch):
+    monkeypatch.setattr(bench, "installed", lambda _: False)
+    assert main([*TINY, "--against", "llama.cpp"]) == 1
+    assert "pip install llama-cpp-python" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("-p 0 -n 0", "nothing to time"), ("-b 0", "-b"), ("--prefill x", "naive"), ("-d 1000000000", "context")],
+)
+def test_bad_flags_are_one_message(capsys, flags, cause):
+    assert main([*TINY, *flags.split()]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_the_transformers_peer_runs_the_same_model(model):
+    expected = all_logits(wb.Engine(model), tokens(40))
+    assert np.abs(hf_logits(transformers_twin(model), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
