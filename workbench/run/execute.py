@@ -66,6 +66,7 @@ def execute(path: Path, parameters: dict[str, Any], timeout: float, **client_opt
                 kernel_name=KERNEL_NAME,
                 language="python",
                 progress_bar=False,
+                coalesce_streams=True,
                 stderr_file=sys.stderr,
                 kernel_manager_class=Manager,
                 shutdown_kernel="immediate",

@@ -65,6 +65,8 @@ def lines(rows: Sequence[Row], x: str, title: str, log: bool = False) -> Figure:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     axes.set_ylabel(_value_label(rows[0]))
     axes.grid(axis="y")
+    if rows[0].unit == "×":
+        axes.axhline(1, color=INK, linewidth=0.7, zorder=1)  # no gain
     label_line_ends(axes, ends)
     return figure
 

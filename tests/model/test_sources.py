@@ -1,0 +1,78 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import pytest
+
+import workbench as wb
+from tests.hf_models import save_random_model
+from tests.support import python
+from workbench.model.synth import SHAPES, synthesize
+from workbench.model.tensors import Type
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "models"
+
+
+def test_offline_without_a_cached_model_says_how_to_name_a_file(cache, tmp_path):
+    done = python(
+        "-m",
+        "workbench",
+        "generate",
+        "-p",
+        "Hi",
+        check=False,
+        HF_HUB_OFFLINE=1,
+        HF_HOME=tmp_path,
+        HF_HUB_CACHE=tmp_path,
+    )
+    assert done.returncode == 1
+    assert "-m model.gguf" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(cache, tmp_path):
+    save_random_model(tmp_path / "hf")
+    first = wb.load(tmp_path / "hf")
+    made = first.path.stat().st_mtime_ns
+    assert wb.load(tmp_path / "hf").path.stat().st_mtime_ns == made
+    save_random_model(tmp_path / "hf", num_hidden_layers=1)
+    assert (first.config.layers, wb.load(tmp_path / "hf").config.layers) == (2, 1)
+
+
+def test_an_interrupted_conversion_leaves_no_half_file(cache, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        wb.load("synth:tiny")
+    assert [path for path in cache.iterdir() if path.suffix != ".lock"] == []
+
+
+def test_two_conversions_at_once_give_one_whole_file(cache):
+    cache.mkdir(parents=True)
+    (cache / ".synth-tiny-f16.gguf.0.partial").write_text("left by a killed process")
+    with ThreadPoolExecutor(2) as pool:
+        paths = set(pool.map(lambda _: wb.load("synth:tiny").path, range(2)))
+    assert {path for path in cache.iterdir() if path.suffix != ".lock"} == paths
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("absent/m.gguf", "No such file"), ("tests", "is a folder"), ("synth:huge", "tiny"), (7, "path"), ("", "path")],
+)
+def test_a_bad_source_is_named(source, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.load(source)
+
+
+def test_synth_follows_its_seed(tmp_path):
+    for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
+        synthesize("tiny", Type.Q8_0, tmp_path / name, seed)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes() != (tmp_path / "c").read_bytes()
+
+
+def test_the_named_shape_is_the_real_models():
+    assert SHAPES["smollm2-135m"].tensor_shapes() == wb.load().config.tensor_shapes()

@@ -1,0 +1,80 @@
+"""Helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numba
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+VOCABULARIES = ROOT.parent / "shared" / "vocab"
+MOST_THREADS = numba.config.NUMBA_NUM_THREADS
+
+
+def tokens(count, seed=0, vocab_size=500):
+    return np.random.default_rng(seed).integers(0, vocab_size, count).tolist()
+
+
+def all_logits(engine, ids, seq=0):
+    import workbench as wb
+
+    start = engine.length(seq)
+    return engine.step(wb.Step(ids, range(start, start + len(ids)), [seq] * len(ids), [True] * len(ids)))
+
+
+def python(*arguments, cwd=ROOT, check=True, stdin=None, **environment):
+    """Run a fresh Python process."""
+    command = [sys.executable, *map(str, arguments)]
+    env = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=900)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def rewrite(source, target, keys=None, tensors=None):
+    """Copy a GGUF file with the `gguf` package alone, replacing keys and tensors. None removes one."""
+    reader = gguf.GGUFReader(source)
+    metadata = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    metadata |= keys or {}
+    writer = gguf.GGUFWriter(target, metadata.pop("general.architecture"))
+    for name, value in metadata.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(name, value, kind)
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, value in (stored | (tensors or {})).items():
+        if value is not None:
+            data, kind = value if isinstance(value, tuple) else (value, None)
+            writer.add_tensor(name, data, raw_dtype=kind)
+    write(writer)
+    return target
+
+
+def write(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp_logits(path, ids, context=512):
+    """llama.cpp's logits for every token. The test is skipped without the `peer` extra."""
+    llama_cpp = pytest.importorskip("llama_cpp", reason="needs the peer extra: pip install '.[peer]'")
+    peer = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, n_threads=2, n_threads_batch=2)
+    peer.eval(ids)
+    logits = peer.scores[: len(ids)].copy()
+    peer.close()
+    return logits
+
+
+def mean_kl(reference, other):
+    def log_softmax(logits):
+        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+    p, q = log_softmax(reference), log_softmax(other)
+    return (np.exp(p) * (p - q)).sum(axis=1).mean()

@@ -1,0 +1,60 @@
+"""Each folded solution passes its checker, a plausible slip fails it, and the blank cell is just unsolved."""
+
+import re
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.run.notebooks import all_lessons, read_notebook
+from workbench.teach.exercises import EXERCISES
+from workbench.teach.exercises.judge import verdict
+
+# Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
+SLIPS = {
+    "answer_time": ("(11 - 1)", "11", "Prefill already gives the first token"),
+    "greedy_loop": (
+        "engine.decode(tokens[-1])",
+        "(engine.reset() or engine.prefill(prompt + tokens))",
+        "only the new one",
+    ),
+    "split_gain": ("4 * 750 + 250", "4 * 750", "last token still needs"),
+    "split_prefill": ("[engine.length()]", "[i]", "3 tokens already cached"),
+    "knee": ("2 / 400e9", "1 / 400e9", "2 FLOPs"),
+    "chunked_prefill": ("first + i == len(prompt) - 1", "i == len(chunk) - 1", "2 rows got logits"),
+}
+
+
+def exercises():
+    for path in all_lessons():
+        cells = read_notebook(path).cells
+        blanks, solutions = (
+            [c.source for c in cells if tag in c.metadata.get("tags", [])] for tag in ("exercise", "solution")
+        )
+        for blank, solution in zip(blanks, solutions, strict=True):
+            call = blank.splitlines()[-1]
+            yield call.split('"')[1], (blank, re.search(r"```python\n(.*)```", solution, re.S)[1] + call)
+
+
+CELLS = dict(exercises())
+
+
+def judged(source):
+    verdicts = []
+    exec(source, {"wb": wb, "np": np, "check": lambda name, answer: verdicts.append(verdict(EXERCISES[name], answer))})
+    return verdicts[0]
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_blank_solution_and_slip(name):
+    (blank, solution), (right, slip, explanation) = CELLS[name], SLIPS[name]
+    assert judged(blank)[0] == "unsolved"
+    assert judged(solution) == ("passed", "Correct.")
+    status, message = judged(solution.replace(right, slip))
+    assert status == "failed" and explanation in message
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+@pytest.mark.parametrize("answer", ["text", lambda *_: None, lambda *_: "text", lambda *_: 1 / 0])
+def test_nonsense_fails_without_raising(name, answer):
+    assert verdict(EXERCISES[name], answer)[0] == "failed"
