@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from workbench.errors import WorkbenchError
@@ -17,7 +16,11 @@ PACKAGE = Path(__file__).resolve().parent
 
 def cache_folder() -> Path:
     """Converted models and compiled kernels live here."""
-    return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("workbench")).expanduser().resolve()
+    if named := os.environ.get("WORKBENCH_CACHE"):
+        return Path(named).expanduser().resolve()
+    import platformdirs  # a bare GPU host may lack it, and can name the folder instead
+
+    return Path(platformdirs.user_cache_dir("workbench")).resolve()
 
 
 def shipped(name: str) -> Path:

@@ -55,7 +55,7 @@ def test_a_nan_among_the_weights_is_an_error(model, odd_file, tmp_path, name, we
     values.flat[5] = np.nan
     broken = wb.load(rewrite(odd_file, tmp_path / "m.gguf", tensors={f"blk.0.{name}.weight": values}), weight_type)
     with np.errstate(invalid="ignore"), pytest.raises(wb.WorkbenchError, match="NaN"):
-        list(wb.Engine(broken).generate("Hello"))
+        list(wb.Engine(broken).generate("Hello", temperature=float(name == "attn_q")))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_nan_among_the_weights_is_an_error(model, odd_file, tmp_path, name, we
 def test_reuse_computes_only_what_is_new(engine, model, monkeypatch, prompt, rows):
     generated(engine, tokens(20))
     lengths, prefill = [], engine.prefill
-    monkeypatch.setattr(engine, "prefill", lambda ids, *rest: (lengths.append(len(ids)), prefill(ids, *rest))[1])
+    monkeypatch.setattr(engine, "prefill", lambda ids, *a, **k: (lengths.append(len(ids)), prefill(ids, *a, **k))[1])
     fresh = wb.Engine(model)
     assert generated(engine, prompt, reuse=True) == generated(fresh, prompt)
     assert lengths == [rows]
@@ -74,10 +74,10 @@ def test_reuse_computes_only_what_is_new(engine, model, monkeypatch, prompt, row
 def test_reuse_after_an_interrupt(engine, model, monkeypatch):
     run = engine._backend.run
 
-    def interrupt_third_step(forward, batch):
+    def interrupt_third_step(forward, batch, greedy):
         if batch.positions[0] == 8:
             raise KeyboardInterrupt
-        return run(forward, batch)
+        return run(forward, batch, greedy)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(engine._backend, "run", interrupt_third_step)

@@ -11,6 +11,7 @@ from workbench.model.weights import Weights
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
+BROKEN = -1  # stands for the best token when the logits hold NaN or inf
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,21 @@ class Operations(Protocol):
 Forward = Callable[[Operations, Weights[Any]], Any]
 
 
+@dataclass
+class GraphCounts:
+    captures: int = 0
+    replays: int = 0
+    capture_seconds: float = 0.0
+
+
 class Backend(Protocol):
     """Holds one engine's K, V and scratch space."""
 
     device: str
     threads: int
+    cuda_graphs: bool
+    counts: GraphCounts
 
-    def run(self, forward: Forward, batch: Batch) -> Floats:
-        """Run `forward` on `batch`. Returns logits (wanted rows, vocabulary) that the caller may keep."""
+    def run(self, forward: Forward, batch: Batch, greedy: bool) -> Any:
+        """Run `forward` on `batch`. Returns the caller's own logits (wanted rows, vocabulary), or if `greedy`
+        only each of those rows' best token."""

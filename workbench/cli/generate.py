@@ -3,11 +3,12 @@
 import io
 import sys
 import time
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 
+from workbench.backends.choice import BACKENDS
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
-from workbench.engine.engine import BACKENDS, Engine
+from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.engine.sampling import Sampler
@@ -16,9 +17,12 @@ from workbench.model.sources import load
 
 
 def _timed(generation: Generation, arrivals: list[float]) -> Iterator[int]:
-    start = time.perf_counter()
+    def clock() -> float:  # it stands still while a CUDA graph is captured
+        return time.perf_counter() - generation.engine._backend.counts.capture_seconds
+
+    start = clock()
     for token in generation:
-        arrivals.append(time.perf_counter() - start)
+        arrivals.append(clock() - start)
         yield token
 
 
@@ -35,7 +39,14 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
 def generate(arguments: Namespace) -> None:
     sampler = Sampler(arguments.temp, arguments.top_k, arguments.top_p, arguments.seed)
     model = load(arguments.model, arguments.type)
-    engine = Engine(model, arguments.backend, arguments.context, threads=arguments.threads)
+    engine = Engine(
+        model,
+        arguments.backend,
+        arguments.context,
+        threads=arguments.threads,
+        device=arguments.device,
+        cuda_graphs=arguments.cuda_graphs,
+    )
     generation = Generation(
         engine, arguments.prompt, arguments.max_tokens, sampler, arguments.prefill, arguments.batch_size
     )
@@ -61,6 +72,8 @@ def add_commands(command: AddCommand) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, no limit")
     add("--seed", type=int, help="default: a new one each time")
     add("--backend", choices=BACKENDS, default="numba")
+    add("--device", default="auto", metavar="D", help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
+    add("--cuda-graphs", action=BooleanOptionalAction, help="default: on with a GPU")
     add("--prefill", choices=MODES, default="batched")
     add("-b", "--batch-size", type=int, default=DEFAULT_BATCH_SIZE, metavar="B", help=f"default: {DEFAULT_BATCH_SIZE}")
     add("-c", "--context", type=int, metavar="CELLS", help="default: 2048, or the model's own if that is less")

@@ -3,39 +3,51 @@
 import threading
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from numpy.typing import ArrayLike
 
-from workbench.backends.numba.backend import NumbaBackend
-from workbench.backends.protocol import Backend, Floats
+from workbench.backends.choice import make_backend
+from workbench.backends.protocol import BROKEN
 from workbench.cache.cells import MAX_POSITION, MAX_SEQS, Cells
 from workbench.engine.forward import forward
 from workbench.engine.generation import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
-from workbench.engine.sampling import Sampler
+from workbench.engine.sampling import Sampler, broken_logits
 from workbench.engine.step import Step, check, place
 from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
 from workbench.model.model import Model
 
 DEFAULT_CONTEXT = 2048
-BACKENDS = ("numba",)
 
 
 class Engine:
     """Runs steps on a model. `context` is the number of cells, which all sequences share."""
 
     def __init__(
-        self, model: Model, backend: str = "numba", context: int | None = None, *, threads: int | None = None
+        self,
+        model: Model,
+        backend: str = "numba",
+        context: int | None = None,
+        *,
+        threads: int | None = None,
+        device: str = "auto",
+        cuda_graphs: bool | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise WorkbenchError(f"Engine takes a model from wb.load(), not {model!r:.60}.")
         trained = model.config.context
-        self.model, self.backend = model, one_of("backend", backend, BACKENDS)
+        self.model, self.backend = model, backend
         self.context = whole_number(
             "context", min(DEFAULT_CONTEXT, trained) if context is None else context, 1, MAX_POSITION
         )
-        self._backend: Backend = NumbaBackend(model, self.context, threads)
-        self.device, self.threads = self._backend.device, self._backend.threads
+        self._backend = make_backend(backend, model, self.context, threads, device, cuda_graphs)
+        self.device, self.threads, self.cuda_graphs = (
+            self._backend.device,
+            self._backend.threads,
+            self._backend.cuda_graphs,
+        )
         self._cells = Cells(self.context)
         self._lock = threading.RLock()
         if self.context > trained:
@@ -44,36 +56,56 @@ class Engine:
     def __repr__(self) -> str:
         return f"<Engine for {self.model.name}: {self.backend} on {self.device}, {self.context:,} cells>"
 
-    def step(self, step: Step) -> Floats:
+    @property
+    def captures(self) -> int:
+        """CUDA graphs recorded so far."""
+        return self._backend.counts.captures
+
+    @property
+    def replays(self) -> int:
+        """Steps that a CUDA graph has run."""
+        return self._backend.counts.replays
+
+    def step(self, step: Step) -> Any:
         """One forward pass. Returns (rows that want logits, vocabulary). It happens whole or not at all."""
         with self._lock:
             checked = check(step, self.model.config.vocab_size, self._cells)
             before = {seq: len(self._cells.of(seq)) for seq in checked.rows_of}
             try:
-                return self._backend.run(forward, place(checked, self._cells))
+                answer = self._backend.run(forward, place(checked, self._cells), step.greedy)
+                if step.greedy and BROKEN in answer:
+                    raise broken_logits()
+                return answer
             except BaseException:
                 for seq, count in before.items():
                     self._cells.truncate(seq, count)
                 raise
 
     def prefill(
-        self, tokens: ArrayLike, mode: str = "batched", batch_size: int = DEFAULT_BATCH_SIZE, seq: int = 0
-    ) -> Floats:
-        """Append `tokens` to a sequence. Returns the last one's logits: (vocabulary,)."""
+        self,
+        tokens: ArrayLike,
+        mode: str = "batched",
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        seq: int = 0,
+        *,
+        greedy: bool = False,
+    ) -> Any:
+        """Append `tokens` to a sequence. Returns the last one's logits, or if `greedy` the best token."""
         ids = self._checked_prompt(tokens, mode, batch_size)
         with self._lock:
             start = self.length(seq)
             whole_number("The last position", start + len(ids) - 1, 0, MAX_POSITION)
             self._cells.need(len(ids))
             for step in MODES[mode](ids, start, seq, batch_size):
-                logits = self.step(step)
-        return logits[-1]
+                answer = self.step(replace(step, greedy=greedy))
+        return int(answer[-1]) if greedy else answer[-1]
 
-    def decode(self, token: int, seq: int = 0) -> Floats:
-        """Append one token. Returns its logits: (vocabulary,)."""
+    def decode(self, token: int, seq: int = 0, *, greedy: bool = False) -> Any:
+        """Append one token. Returns its logits: (vocabulary,); or if `greedy`, the best token."""
         token = whole_number("The token id", token, 0, self.model.config.vocab_size - 1)
         with self._lock:
-            return self.step(Step([token], [self.length(seq)], [seq], [True]))[0]
+            answer = self.step(Step([token], [self.length(seq)], [seq], [True], greedy))[0]
+        return int(answer) if greedy else answer
 
     def length(self, seq: int = 0) -> int:
         """The position that the sequence's next token gets. Without gaps, that is the number of its tokens."""

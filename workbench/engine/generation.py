@@ -1,13 +1,12 @@
 """Prefill once, then decode token by token."""
 
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.backends.protocol import Floats
 from workbench.cache.cells import MAX_SEQS
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.engine.sampling import Sampler
@@ -43,24 +42,28 @@ class Generation:
         if not self.max_tokens:
             return
         with self.engine._lock:
-            logits, revision = self._prefill(), self.cells.revision(self.seq)
+            token, revision = self._prefill(), self.cells.revision(self.seq)
         for count in range(1, self.max_tokens + 1):
-            if (token := self.sampler(logits)) in self.engine.model.tokenizer.end_tokens:
+            if token in self.engine.model.tokenizer.end_tokens:
                 return
             yield token  # the lock is free here, so a reader may stop for good at any token
             with self.engine._lock:
                 if count == self.max_tokens or not self._can_go_on(revision):
                     return
-                logits, revision = self.engine.decode(token, self.seq), self.cells.revision(self.seq)
+                token, revision = self._choose(self.engine.decode, token, self.seq), self.cells.revision(self.seq)
 
     def _check_room(self) -> None:
         self.cells.need(len(self.prompt), replacing=self.seq)
 
-    def _prefill(self) -> Floats:
+    def _choose(self, run: Callable[..., Any], *arguments: Any) -> int:
+        """The next token after `run`. A greedy choice is made where the logits are."""
+        return run(*arguments, greedy=True) if self.sampler.temperature == 0 else self.sampler(run(*arguments))
+
+    def _prefill(self) -> int:
         self._check_room()
         kept = self._cached_prefix() if self.reuse else 0
         self.cells.truncate(self.seq, kept)
-        return self.engine.prefill(self.prompt[kept:], self.mode, self.batch_size, self.seq)
+        return self._choose(self.engine.prefill, self.prompt[kept:], self.mode, self.batch_size, self.seq)
 
     def _cached_prefix(self) -> int:
         """How many tokens the cache has right. The last is always run again, because logits are not cached."""

@@ -21,6 +21,7 @@ class Step:
     positions: ArrayLike
     seqs: ArrayLike
     want_logits: ArrayLike
+    greedy: bool = False  # give each wanted row's best token in place of its logits, which then stay on the device
 
 
 @dataclass(frozen=True)

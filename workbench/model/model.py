@@ -81,6 +81,9 @@ class Model:
         factors = self.tensors[ROPE_FACTORS].floats() if ROPE_FACTORS in self.tensors else 1.0
         return config.rope_base ** (-np.arange(0, config.head_size, 2) / config.head_size) / factors / config.rope_scale
 
+    def is_packed(self, key: Hashable) -> bool:
+        return key in self._packed
+
     def packed(self, key: Hashable, pack: Callable[[Tensor], T]) -> Weights[T]:
         """The weights in one backend's layout, made on the first call with this `key`."""
         with self._lock:

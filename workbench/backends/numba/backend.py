@@ -1,10 +1,11 @@
 """The Numba backend: packed weights shared by a model's engines, and each engine's own operations."""
 
+from typing import Any
+
 import numpy as np
 
-from workbench.backends.numba.choose import active_target
 from workbench.backends.numba.threads import run_with_threads, thread_count
-from workbench.backends.protocol import Batch, Floats, Forward
+from workbench.backends.protocol import BROKEN, Batch, Forward, GraphCounts
 from workbench.errors import WorkbenchError
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.model import Model
@@ -12,9 +13,10 @@ from workbench.model.model import Model
 
 class NumbaBackend:
     device = "cpu"
+    cuda_graphs = False
 
     def __init__(self, model: Model, context: int, threads: int | None) -> None:
-        self.threads = thread_count(threads)
+        self.threads, self.counts = thread_count(threads), GraphCounts()
         self._vocab_size = model.config.vocab_size
         kv_bytes = 2 * model.config.kv_values_per_token * context
         if model.nbytes + kv_bytes > memory_bytes():
@@ -22,17 +24,17 @@ class NumbaBackend:
                 f"A context of {context:,} needs {size_text(kv_bytes)} beside {size_text(model.nbytes)} of weights, "
                 f"and this machine has {size_text(memory_bytes())}. Lower the context or use a smaller model."
             )
-        self.kernels = active_target().name
-        # These are built for the active target, so they cannot be imported until it is known.
+        # Importing these chooses the target and may compile, which only making an engine should do.
         from workbench.backends.numba.operations import NumbaOperations
         from workbench.backends.numba.packing import Packer
 
         self.weights = model.packed("numba", Packer())
         self.ops = NumbaOperations(model.config, model.rope_frequencies(), context, self.threads)
 
-    def run(self, forward: Forward, batch: Batch) -> Floats:
+    def run(self, forward: Forward, batch: Batch, greedy: bool) -> Any:
         self.ops.begin(batch)
         logits = run_with_threads(self.threads, lambda: forward(self.ops, self.weights))
         if logits is None:
             return np.empty((0, self._vocab_size), np.float32)
-        return logits.values[: logits.used, : self._vocab_size].copy()
+        rows = logits.values[: logits.used, : self._vocab_size]
+        return np.where(np.isfinite(rows).all(axis=1), rows.argmax(axis=1), BROKEN) if greedy else rows.copy()

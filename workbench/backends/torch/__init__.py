@@ -1,0 +1,1 @@
+"""The GPU backend. The same code runs on the CPU, which is how it is tested without a GPU."""

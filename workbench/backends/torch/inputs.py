@@ -1,0 +1,61 @@
+"""A step's inputs as one array of integers, so that a single copy moves them to the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.backends.protocol import Batch, Ints
+
+FEWEST_CELLS = 256  # shorter lists share one bucket: attention over so few costs less than another graph
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """The next power of two. A graph has fixed shapes, so every size in a bucket is padded to its top."""
+    return max(smallest, 1 << (size - 1).bit_length()) if size else 0
+
+
+class Shape(NamedTuple):
+    """All that a step's kernels depend on, other than the contents of its inputs."""
+
+    rows: int
+    wanted: int
+    visible: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        return cls(len(batch.tokens), len(batch.wanted), len(batch.visible))
+
+    def padded(self) -> "Shape":
+        return Shape(bucket(self.rows), bucket(self.wanted), bucket(self.visible, FEWEST_CELLS))
+
+
+class Inputs(NamedTuple):
+    """A `Batch` on the device. Even positions and lengths are tensors: a graph would freeze a Python number."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    cells: torch.Tensor
+    starts: torch.Tensor
+    stops: torch.Tensor
+    wanted: torch.Tensor
+    visible: torch.Tensor
+
+    @classmethod
+    def split(cls, flat: torch.Tensor, shape: Shape) -> "Inputs":
+        return cls(*flat.split([shape.rows] * 5 + [shape.wanted, shape.visible]))
+
+
+def flatten(batch: Batch, shape: Shape, context: int) -> Ints:
+    """The fields of `Inputs`, one after another, padded to `shape`.
+
+    Two cells lie past the context. Padding rows write to the first, which nothing reads. Padding in the list of cells
+    names the second, which stays 0: it is masked, but a mask times a stale NaN would be NaN.
+    """
+    fields = [batch.tokens, batch.positions, batch.cells, *batch.spans.T, batch.wanted, batch.visible]
+    sizes = [shape.rows] * 5 + [shape.wanted, shape.visible]
+    flat, start = np.repeat(np.array([0, 0, context, 0, 1, 0, context + 1], np.int64), sizes), 0
+    for field, size in zip(fields, sizes, strict=True):
+        flat[start : start + len(field)] = field
+        start += size
+    return flat

@@ -1,0 +1,73 @@
+"""The forward pass's operations in torch. None of them reads a value back to the host, so a graph can hold them all."""
+
+import torch
+from torch.nn import functional
+
+from workbench.backends.torch.inputs import Inputs
+from workbench.backends.torch.matrices import Matrix
+from workbench.model.config import Config
+
+
+def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x` in a smaller float type. Too large a value saturates: an inf would turn into NaN."""
+    return x if x.dtype == dtype else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def rotations(positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+    """Unit complex numbers (rows, 1, pairs). Angles are float64: at a large position, float32 would lose them."""
+    angles = positions[:, None, None] * frequencies
+    return torch.complex(angles.cos().float(), angles.sin().float())
+
+
+def rotated(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """Each pair of values in (rows, heads, size), taken as a complex number, times its turn."""
+    return torch.view_as_real(torch.view_as_complex(heads.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+class TorchOperations:
+    """One step's operations. Activations are float32; only what enters a matmul or the cache has the type of `kv`."""
+
+    def __init__(self, config: Config, frequencies: torch.Tensor, kv: torch.Tensor, step: Inputs) -> None:
+        self.config, self.kv, self.step = config, kv, step
+        self.turns = rotations(step.positions, frequencies)
+        # Built from each row's span. `is_causal` aligns to the top left, which is wrong once the cache holds tokens.
+        places = torch.arange(len(step.visible), device=kv.device)
+        hidden = (places < step.starts[:, None]) | (places >= step.stops[:, None])
+        mask = torch.zeros(hidden.shape, dtype=kv.dtype, device=kv.device).masked_fill(hidden, -torch.inf)
+        self.mask = mask.repeat(config.heads // config.kv_heads, 1)[None, None]
+
+    def embed(self, table: Matrix) -> torch.Tensor:
+        return table.rows(self.step.tokens)
+
+    def norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(x, weight.shape, weight, self.config.norm_eps).to(self.kv.dtype)
+
+    def matmul(self, x: torch.Tensor, matrix: Matrix, add: torch.Tensor | None = None) -> torch.Tensor:
+        product = matrix.times(x)
+        return product if add is None else product + add
+
+    def _heads(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        config = self.config
+        return qkv.unflatten(1, (-1, config.head_size)).split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+
+    def store_kv(self, layer: int, qkv: torch.Tensor) -> None:
+        _, k, v = self._heads(qkv)
+        self.kv[layer].index_copy_(
+            0, self.step.cells, narrowed(torch.cat([rotated(k, self.turns), v], 1), self.kv.dtype)
+        )
+
+    def attend(self, layer: int, qkv: torch.Tensor) -> torch.Tensor:
+        rows, kv_heads, size = len(qkv), self.config.kv_heads, self.config.head_size
+        k, v = self.kv[layer].index_select(0, self.step.visible).transpose(0, 1)[None].chunk(2, dim=1)
+        q = narrowed(rotated(self._heads(qkv)[0], self.turns), self.kv.dtype)
+        # The heads that share K and V become extra rows. `enable_gqa` with a mask would take the slow math kernel.
+        q = q.transpose(0, 1).reshape(1, kv_heads, -1, size)
+        mixed = functional.scaled_dot_product_attention(q, k, v, self.mask, scale=self.config.attention_scale)
+        return mixed[0].unflatten(1, (-1, rows)).permute(2, 0, 1, 3).reshape(rows, -1)
+
+    def swiglu(self, gate_up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return narrowed(functional.silu(gate) * up, self.kv.dtype)
+
+    def wanted_rows(self, x: torch.Tensor) -> torch.Tensor | None:
+        return x.index_select(0, self.step.wanted) if len(self.step.wanted) else None
