@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: lab run test lint
+.PHONY: lab run test test-gpu lint
 
 lab: $(READY)
 	$(BIN)/workbench lab $(ARGS)
@@ -13,6 +13,9 @@ run: $(READY)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m workbench.measure.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,6 +12,12 @@ from workbench.teach.exercises.judge import verdict
 
 # Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
 SLIPS = {
+    "launch_limit": ("max(", "min(", "waits for the launches"),
+    "honest_timer": ("    wait()\n    start", "    start", "queued work was timed too"),
+    "padding_share": ("/ computed", "/ 200", "padding included"),
+    "offset_mask": ("cached + np.arange(rows)", "np.arange(rows)", "row 0 is at position 2, so it must see position 1"),
+    "amdahl": ("1 / (0.2 / 10 + 0.8)", "0.2 * 10 + 0.8", "averages the speedups"),
+    "end_to_end": ("(prompt + generated) / seconds", "(prefill_rate + decode_rate) / 2", "Times add up"),
     "answer_time": ("(11 - 1)", "11", "Prefill already gives the first token"),
     "greedy_loop": (
         "engine.decode(tokens[-1])",

@@ -21,7 +21,7 @@ def prefill_arm(
 ) -> Arm:
     """Prefill `prompt` into an empty cache."""
     rows = batch_size if mode == "batched" else 1
-    sample = prompt[: max(rows, 8)]
+    sample = prompt if engine.cuda_graphs else prompt[: max(rows, 8)]  # every graph must be captured beforehand
     return Arm(
         name or mode,
         run=lambda: engine.prefill(prompt, mode, batch_size),
@@ -44,7 +44,7 @@ def decode_arm(engine: Engine, prompt: Sequence[int], tokens: int, name: str = "
     def run() -> None:
         token = 0
         for _ in range(tokens):
-            token = int(engine.decode(token).argmax())
+            token = engine.decode(token, greedy=True)
 
     sizes = conditions(engine, batch_size=1, prompt_tokens=0, generated_tokens=tokens, depth=len(prompt))
     return Arm(name, run, tokens, sizes, before)

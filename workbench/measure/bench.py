@@ -43,6 +43,7 @@ class Timing:
     test: Test
     version: str
     features: str
+    gpu: str | None
     seconds: list[float]
     disturbed: bool = False
 

@@ -24,13 +24,15 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
     setup, test = timing.setup, timing.test
     nanoseconds = [round(seconds * 1e9) for seconds in timing.seconds]
     ratios = [theirs / own for theirs, own in zip(timing.seconds, ours.seconds, strict=True)]
-    cache_type = "f16" if setup.name == "llama.cpp" or (timing is ours and setup.backend == "numba") else "f32"
+    cache_type = (
+        "f16" if timing.gpu or setup.name == "llama.cpp" or (timing is ours and setup.backend == "numba") else "f32"
+    )
     return {
         "build_commit": timing.version,
         "build_number": 0,
         "cpu_info": cpu_name(),
-        "gpu_info": "",
-        "backends": "CPU",
+        "gpu_info": timing.gpu or "",
+        "backends": "CUDA" if timing.gpu else "CPU",
         "model_filename": setup.path,
         "model_type": f"{model.config.architecture} {model.parameters / 1e6:.0f}M {model.weight_type.upper()}",
         "model_size": model.nbytes,
@@ -43,13 +45,13 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "poll": 50,
         "type_k": cache_type,
         "type_v": cache_type,
-        "n_gpu_layers": 0,
+        "n_gpu_layers": model.config.layers if timing.gpu else 0,
         "n_cpu_moe": 0,
         "split_mode": "none",
         "main_gpu": 0,
         "no_kv_offload": False,
         "flash_attn": setup.flash_attention,
-        "devices": "cpu",
+        "devices": "auto",
         "tensor_split": "0.00",
         "tensor_buft_overrides": "none",
         "use_mmap": setup.name == "llama.cpp",

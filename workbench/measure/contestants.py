@@ -15,6 +15,7 @@ import numpy as np
 from workbench.backends.numba import choose
 from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError
+from workbench.measure.machine import describe_machine
 from workbench.model.sources import load
 from workbench.version import __version__
 
@@ -30,6 +31,7 @@ class Setup:
     batch_size: int
     backend: str = "numba"
     prefill: str = "batched"
+    device: str = "auto"
     flash_attention: bool = True
 
 
@@ -47,10 +49,13 @@ class Contestant(Protocol):
 
 class Ours:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.engine = setup, Engine(load(setup.path), setup.backend, setup.context, threads=setup.threads)
+        self.setup, self.engine = (
+            setup,
+            Engine(load(setup.path), setup.backend, setup.context, threads=setup.threads, device=setup.device),
+        )
         self.version, self.features = (
             __version__,
-            f"{choose.chosen.name} kernels" if choose.chosen else self.engine.device,
+            f"{choose.chosen.name} kernels" if choose.chosen else f"torch on {self.engine.device}",
         )
 
     def prefill(self, tokens: list[int]) -> None:
@@ -126,7 +131,7 @@ def serve(setup: Setup, reply: Any) -> None:
     """Answer each line [prompt, generated, depth] on stdin with its seconds. All contestants draw the same tokens."""
     contestant: Contestant = CONTESTANTS[setup.name](setup)
     tokens = np.random.default_rng(0).integers(load(setup.path).config.vocab_size, size=setup.context).tolist()
-    reply({"version": contestant.version, "features": contestant.features})
+    reply({"version": contestant.version, "features": contestant.features, "gpu": describe_machine()["gpu"]})
     held = 0
     for line in sys.stdin:
         prompt, generated, depth = json.loads(line)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from collections.abc import Sequence
 from importlib import metadata
@@ -13,7 +14,7 @@ from workbench import hardware
 from workbench.backends.numba import choose
 from workbench.version import __version__
 
-PACKAGES = ("numba", "llvmlite", "numpy", "torch")
+PACKAGES = ("numba", "llvmlite", "numpy", "torch", "triton")
 SHORTEST_WATCH = 0.5  # seconds; the OS counts in ticks too coarse for less
 
 
@@ -24,11 +25,18 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _gpu_name() -> str | None:
+    """The card, if this process has used one. Asking must not be what imports torch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.get_device_name() if torch and torch.cuda.is_initialized() else None
+
+
 def describe_machine() -> dict[str, Any]:
     """Hardware, versions and load. It names no host and no user, so results can be passed around."""
     return {
         "cpu": hardware.cpu_name(),
         "cores": hardware.usable_cores(),
+        "gpu": _gpu_name(),
         "memory_bytes": hardware.memory_bytes(),
         "system": f"{platform.system()} {platform.machine()}",
         "kernels": choose.chosen.name if choose.chosen else None,
@@ -41,7 +49,9 @@ def describe_machine() -> dict[str, Any]:
 def machine_text(machine: dict[str, Any]) -> str:
     """One line for a caption."""
     kernels = f", {machine['kernels']} kernels" if machine.get("kernels") else ""
-    return f"{machine['cpu']}, {machine['cores']} cores{kernels}"
+    return f"{machine['cpu']}, {machine['cores']} cores{kernels}" + (
+        f", {machine['gpu']}" if machine.get("gpu") else ""
+    )
 
 
 def _others_seconds(helpers: Sequence[int]) -> float:

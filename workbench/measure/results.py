@@ -6,6 +6,7 @@ import json
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,10 @@ class Results:
     takeaway: str | None = None  # None until the lesson has run to its end
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def select(rows: Iterable[Row], **conditions: Any) -> list[Row]:
     """The rows whose fields have the given values."""
     return [row for row in rows if all(getattr(row, name) == value for name, value in conditions.items())]
@@ -121,9 +126,13 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
     write_text(path, csv_text(ROW_COLUMNS, map(row_record, rows)))
 
 
+def write_json(path: Path, results: Results) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **asdict(results)}, indent=1) + "\n")
+
+
 def write_results(folder: Path, results: Results) -> None:
     """Write LESSON.json and LESSON.csv, each atomically."""
-    write_text(folder / f"{results.lesson}.json", json.dumps({"format": FORMAT, **asdict(results)}, indent=1) + "\n")
+    write_json(folder / f"{results.lesson}.json", results)
     write_rows(folder / f"{results.lesson}.csv", results.rows)
 
 

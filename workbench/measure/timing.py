@@ -78,6 +78,14 @@ def speedups(rows: Sequence[Row], over: str, matching: Iterable[str] = ("prompt_
     ]
 
 
+def end_to_end(prefill: Row, decode: Row) -> Row:
+    """All tokens of a request over all its time, from the two parts of the same round."""
+    prompt, generated = prefill.prompt_tokens or 0, decode.generated_tokens or 0
+    pairs = zip(prefill.samples, decode.samples, strict=True)
+    rates = [(prompt + generated) / (prompt / first + generated / second) for first, second in pairs]
+    return replace(prefill, generated_tokens=generated, samples=rates)
+
+
 def milliseconds(row: Row, metric: str, tokens: int = 1) -> Row:
     """A row in tok/s as the time that `tokens` tokens take."""
     return replace(row, metric=metric, unit="ms", samples=[1000 * tokens / rate for rate in row.samples])

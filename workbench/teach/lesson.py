@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import atomic, shipped
 from workbench.measure.machine import describe_machine, machine_text
-from workbench.measure.results import Chart, Results, Row, write_results
+from workbench.measure.results import Chart, Results, Row, now, write_results
 from workbench.measure.timing import Arm, interleave
 from workbench.model.model import Model
 from workbench.model.sources import load
@@ -59,8 +58,7 @@ class Lesson:
         self.threads, self.seed = thread_count(threads), whole_number("seed", seed, 0)
         self.folder = Path(str(output_dir)).expanduser()
         parameters = {"model": self.source, "weight_type": weight_type, "threads": self.threads, "seed": self.seed}
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        self.results = Results(name, now, parameters | {"quick": bool(self.quick)}, describe_machine())
+        self.results = Results(name, now(), parameters | {"quick": bool(self.quick)}, describe_machine())
         self.repeats = self.size("repeats", repeats, quick=2)
         self._save()
 

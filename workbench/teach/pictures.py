@@ -66,3 +66,59 @@ def causal_mask(cached: int, rows: int) -> Figure:
     axes.locator_params(integer=True, min_n_ticks=1)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
+
+
+@styled
+def counts(named: dict[str, int], unit: str, title: str) -> Figure:
+    """A bar for each count."""
+    figure, axes = canvas(title, 1.2 + 0.22 * len(named))
+    axes.bar_label(axes.barh(list(named), list(named.values()), color=GREY), padding=3)
+    axes.set(xlabel=unit, ylim=(len(named) - 0.4, -0.6))
+    return figure
+
+
+@styled
+def launches(launch: float, work: float, count: int = 8) -> Figure:
+    """A sketch of a host that takes `launch` µs to start each kernel, and a device that takes `work` µs to run it."""
+    eager, done = [], 0.0
+    for index in range(count):
+        eager.append(max(done, (index + 1) * launch))
+        done = eager[-1] + work
+    lanes = {
+        "eager: host": ([index * launch for index in range(count)], launch, GREY),
+        "eager: device": (eager, work, colour("eager")),
+        "graph: host": ([0.0], launch, GREY),
+        "graph: device": ([launch + index * work for index in range(count)], work, colour("graphs")),
+    }
+    gain = done / (launch + count * work)
+    figure, axes = canvas(f"Sketch, not measured: a graph runs these {count} kernels {gain:.1f}× as fast", 2.6)
+    for name, (starts, length, ink) in lanes.items():
+        axes.barh([name] * len(starts), length, 0.7, left=starts, color=ink, edgecolor="white")
+    axes.set(xlabel="time (µs)", ylim=(3.5, -0.5))
+    return figure
+
+
+@styled
+def padding(rows: list[int], padded: list[int]) -> Figure:
+    """Each step's own rows, and the rows that fill its bucket."""
+    waste = 1 - sum(rows) / sum(padded)
+    figure, axes = canvas(f"{sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding", 2.8)
+    numbers = range(1, len(rows) + 1)
+    axes.bar(numbers, rows, color=BLUE, label="tokens")
+    axes.bar(numbers, np.subtract(padded, rows), bottom=rows, color=FAINT, edgecolor=GREY, label="padding")
+    axes.set(xlabel="step", ylabel="rows", ylim=(0, 1.05 * max(padded)))
+    axes.locator_params(integer=True, min_n_ticks=1)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+@styled
+def request_time(cases: dict[str, tuple[float, float]], unit: str, title: str) -> Figure:
+    """For each case, its (prefill, decode) time as one bar."""
+    figure, axes = canvas(title, 1.5 + 0.4 * len(cases))
+    prefill, decode = np.array(list(cases.values())).T
+    axes.barh(list(cases), prefill, color=colour("prefill"), label="prefill")
+    axes.barh(list(cases), decode, left=prefill, color=colour("decode"), label="decode")
+    axes.set(xlabel=unit, ylim=(len(cases) - 0.4, -0.6))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure

@@ -28,7 +28,16 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
     "#777777",
 )
 INK, FAINT = "#222222", "#E4E4E4"
-PHASES = {"naive": GREY, "split": ORANGE, "batched": BLUE, "prefill": BLUE, "decode": GREEN}
+PHASES = {
+    "naive": GREY,
+    "split": ORANGE,
+    "batched": BLUE,
+    "prefill": BLUE,
+    "decode": GREEN,
+    "eager": PURPLE,
+    "graphs": RED,
+    "padded": RED,
+}
 
 SETTINGS: Any = {
     "figure.facecolor": "white",  # stays readable in a dark theme

@@ -1,0 +1,50 @@
+"""Figures that were not measured on this machine, as rows that say so. `data/published/README.md` has the sources."""
+
+import csv
+from dataclasses import replace
+
+from workbench.files import shipped
+from workbench.measure.results import Row, read_results, select
+
+PHASES_SOURCE = "GPULlama3.java (RTX 5090 laptop, Llama 1B FP16, batch size 32)"
+# The source's name for a configuration -> ours.
+PHASES_ARMS = {
+    "CPU": "CPU, naive",
+    "CPU + batched prefill": "CPU, batched",
+    "GPU": "GPU, naive",
+    "GPU + batched prefill": "GPU, batched",
+}
+
+
+def _table(name: str) -> list[dict[str, str]]:
+    with (shipped("data") / "published" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def published_phases(prompt: str) -> list[Row]:
+    """Speedups over the CPU, for the "short" or the "long" prompt."""
+    return [
+        Row(
+            arm=PHASES_ARMS[line["configuration"]],
+            metric="speedup",
+            unit="×",
+            samples=[float(line[f"{prompt}_speedup"])],
+            origin="published",
+            source=PHASES_SOURCE,
+        )
+        for line in _table("prefill-decode")
+    ]
+
+
+def recorded_on_gpus(experiment: str) -> list[list[Row]]:
+    """For each card that `make test-gpu` has left a file for, its F16 rows of one experiment."""
+    files = map(read_results, sorted((shipped("data") / "recorded").glob("*.json")))
+    cards = [
+        [
+            replace(row, origin="recorded", source=f"{results.machine['gpu']} ({row.model})")
+            for row in select(results.rows, experiment=experiment, weight_type="f16")
+            if row.device != "cpu"
+        ]
+        for results in files
+    ]
+    return [rows for rows in cards if rows]

@@ -1,0 +1,116 @@
+"""`make test-gpu`: the CUDA tests, phases 2 and 4, and a race against transformers, into one results file.
+
+It needs neither Jupyter, nor the network, nor an installed workbench: `python -m workbench.measure.gpu_check`.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from workbench.backends.torch.backend import PRECISION
+from workbench.backends.torch.devices import resolve_device
+from workbench.engine.engine import Engine
+from workbench.errors import WorkbenchError
+from workbench.files import PACKAGE, announce
+from workbench.measure import gpu
+from workbench.measure.arms import conditions
+from workbench.measure.machine import describe_machine
+from workbench.measure.results import Results, Row, now, one, write_json
+from workbench.measure.timing import Arm, interleave, speedup
+from workbench.measure.transformers_twin import transformers_twin
+from workbench.model.sources import load
+
+NAME = "gpu_check"
+CUDA_TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
+
+
+def _against_transformers(engine: Engine, tokens: int, repeats: int) -> Iterator[Row]:
+    """Both generate greedily from a prompt of one token, so every step is a decode step."""
+    twin = transformers_twin(engine.model, engine.device, PRECISION[torch.device(engine.device).type])
+    prompt, sizes = (
+        torch.ones((1, 1), dtype=torch.long, device=engine.device),
+        conditions(engine, generated_tokens=tokens),
+    )
+
+    def ours() -> None:
+        token = 1
+        for _ in range(tokens):
+            token = engine.decode(token, greedy=True)
+
+    def theirs() -> None:
+        twin.generate(prompt, attention_mask=prompt, max_new_tokens=tokens, do_sample=False).tolist()
+
+    arms = [
+        Arm("workbench", ours, tokens, sizes, engine.reset),
+        Arm("transformers", theirs, tokens, sizes | {"backend": "transformers"}),
+    ]
+    yield from (rows := interleave(arms, repeats, announce))
+    yield speedup(*rows)
+    engine.reset()
+    with torch.no_grad():
+        error = np.abs(
+            twin(torch.arange(8, device=engine.device)[None]).logits[0, -1].float().cpu().numpy()
+            - engine.prefill(range(8))
+        )
+    yield Row(
+        arm="workbench", metric="largest logit difference", unit="", samples=[float(error.max())], **conditions(engine)
+    )
+
+
+def _experiments(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
+    prompt, generated, repeats = list(range(arguments.prompt_tokens)), arguments.generated_tokens, arguments.repeats
+    for weight_type in ("f16", "q8_0"):
+        model = load(load(arguments.model).path, weight_type)  # one file serves both types
+        engines = gpu.eager_and_graphs(model, len(prompt) + generated + 8, None, arguments.device)
+        yield "modes", interleave(gpu.split_arms(engines, prompt[:128], generated), repeats, announce)
+        yield "batch size", interleave(gpu.batching_arms(engines, prompt, [8, 32, 128, 512]), repeats, announce)
+        if weight_type == "f16":
+            yield "transformers", list(_against_transformers([*engines.values()][-1], generated, repeats))
+
+
+def _summary(rows: list[Row]) -> str:
+    sweep = [row for row in rows if (row.experiment, row.weight_type) == ("batch size", "f16") and row.arm != "eager"]
+    batching, decode = speedup(sweep[-1], sweep[0]), one(rows, experiment="transformers", metric="speedup")
+    return (
+        f"In F16, batched prefill is {batching.median:.1f}× split (target on a GPU: 20×), "
+        f"and decode {decode.median:.1f}× transformers' generate (target: 2×)."
+    )
+
+
+def check(arguments: argparse.Namespace) -> int:
+    device = resolve_device(arguments.device)
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "torch on CPU"
+    path = arguments.output or Path("data", "recorded", re.sub(r"\W+", "-", card.lower()) + ".json")
+    tests = subprocess.run(CUDA_TESTS, cwd=PACKAGE.parent, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    announce(tests.stdout)
+    parameters = {name: value for name, value in vars(arguments).items() if name != "output"}
+    parameters["tests"] = tests.stdout.strip().rpartition("\n")[2]
+    results = Results(NAME, now(), parameters, describe_machine() | {"gpu": card})
+    for experiment, rows in _experiments(arguments):
+        results.rows += [replace(row, lesson=NAME, experiment=experiment) for row in rows]
+        write_json(path, results)
+    results.takeaway = f"{card}. Tests: {parameters['tests']}. {_summary(results.rows)}"
+    write_json(path, results)
+    print(f"{results.takeaway}\n{path}")
+    return tests.returncode
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m workbench.measure.gpu_check", description=__doc__)
+    parser.add_argument("--model", default="synth:llama-3.2-1b")
+    parser.add_argument("--device", default="cuda", help="cpu rehearses the measurements without a GPU")
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--generated-tokens", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("-o", "--output", type=Path, help="default: data/recorded/CARD.json")
+    try:
+        sys.exit(check(parser.parse_args()))
+    except WorkbenchError as error:
+        sys.exit(f"error: {error}")
