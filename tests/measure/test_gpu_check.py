@@ -23,6 +23,7 @@ def test_the_gpu_check_runs_from_a_bare_checkout_and_lessons_can_show_its_file(t
         cwd=tmp_path,
         PYTHONPATH=tmp_path,
         HF_HUB_OFFLINE=1,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
         WORKBENCH_CACHE=cache_folder(),
     )
     (path,) = (tmp_path / "data/recorded").iterdir()

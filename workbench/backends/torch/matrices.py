@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ Q8Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 def float_matmul(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Half-precision inputs give float32 sums, so that large activations and logits cannot overflow."""
-    if x.is_cuda and x.dtype != torch.float32:
+    if x.is_cuda:
         return torch.mm(x, weights.t(), out_dtype=torch.float32)
-    return torch.mm(x.float(), weights.float().t())
+    # On some CPUs `mm` gives a single row to a single thread. A batch of slices always goes to all.
+    slices = weights.float().unflatten(0, (math.gcd(len(weights), 16), -1))
+    return torch.bmm(slices, x.float().t().expand(len(slices), -1, -1)).flatten(0, 1).t().contiguous()
 
 
 def _widened(quants: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
