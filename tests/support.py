@@ -10,6 +10,9 @@ import numba
 import numpy as np
 import pytest
 
+import workbench as wb
+from workbench.model.synth import write_random_model
+
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARIES = ROOT.parent / "shared" / "vocab"
 MOST_THREADS = numba.config.NUMBA_NUM_THREADS
@@ -19,9 +22,13 @@ def tokens(count, seed=0, vocab_size=500):
     return np.random.default_rng(seed).integers(0, vocab_size, count).tolist()
 
 
-def all_logits(engine, ids, seq=0):
-    import workbench as wb
+def random_model(tmp_path_factory, config):
+    path = tmp_path_factory.mktemp("models") / "random.gguf"
+    write_random_model(config, "random", gguf.GGMLQuantizationType.F32, path)
+    return wb.load(path)
 
+
+def all_logits(engine, ids, seq=0):
     start = engine.length(seq)
     return engine.step(wb.Step(ids, range(start, start + len(ids)), [seq] * len(ids), [True] * len(ids)))
 

@@ -1,9 +1,10 @@
 """A small, fast LLM engine to learn from and to measure. `docs/api.md` describes these names."""
 
+from workbench.cache.cells import Cells
 from workbench.engine.engine import Engine
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError
 from workbench.model.sources import load, load_tokenizer
 from workbench.version import __version__
 
-__all__ = ["Engine", "Step", "WorkbenchError", "__version__", "load", "load_tokenizer"]
+__all__ = ["Cells", "Engine", "Step", "WorkbenchError", "__version__", "load", "load_tokenizer"]

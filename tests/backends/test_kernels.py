@@ -15,7 +15,9 @@ def operations(rows, width=96, heads=2, kv_heads=1, head_size=16):
     config = Config(1, width, width, heads, kv_heads, head_size, vocab_size=1, context=rows)
     ops = NumbaOperations(config, 0.9 ** np.arange(head_size // 2), rows, MOST_THREADS)
     order, cells = np.arange(rows), np.random.default_rng(0).permutation(rows)
-    ops.begin(Batch(order, order, cells, order, cells.astype(np.int32), np.stack([0 * order, order + 1], axis=1)))
+    ops.begin(
+        Batch(order, order, cells, order, cells.astype(np.int32), np.stack([0 * order, order + 1], axis=1), 0 * order)
+    )
     return ops
 
 
@@ -87,5 +89,5 @@ def test_every_float16_is_read_and_written_exactly():
     values = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [1e9, -np.inf, np.nan]]).astype(np.float32)
     ops = operations(1, heads=1, head_size=len(values))
     ops.store_kv(0, rows_of(np.concatenate([np.zeros(2 * len(values)), values])[None]))
-    written = ops.kv[1, 0, 0, : len(values)].view(np.float16)
+    written = ops.kv.cells[1, 0, 0, 0]
     assert np.array_equal(written, values.clip(-65504, 65504).astype(np.float16), equal_nan=True)

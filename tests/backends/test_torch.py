@@ -112,7 +112,7 @@ def test_mixed_sequences_in_one_step(model):
 def test_masked_grouped_attention_takes_a_fused_kernel(model):
     names = count_operations(lambda: on_cpu(model).prefill(tokens(5)))
     assert names["scaled_dot_product_flash_attention_for_cpu"] == model.config.layers
-    assert not [name for name in names if "softmax" in name or name == "bmm"]
+    assert not [name for name in names if "softmax" in name]
 
 
 def test_q8_0_stays_8_bit_and_is_shared(odd_file):

@@ -1,16 +1,18 @@
 """What a backend must offer. The forward pass is written in these operations and knows nothing else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.cache.index import CellIds
 from workbench.model.weights import Weights
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
+ALIGNMENT = 64  # a window drops cells from a list only so many at a time, so that tile edges stay where they were
 BROKEN = -1  # stands for the best token when the logits hold NaN or inf
 
 
@@ -22,8 +24,10 @@ class Batch:
     positions: Ints
     cells: Ints  # where the row's K and V go
     wanted: Ints  # the rows that get logits
-    visible: NDArray[np.int32]  # each sequence's cells in position order, one list after another
+    visible: CellIds  # each sequence's cells in position order, one list after another
     spans: Ints  # (rows, 2): a row attends to visible[start:stop], which ends with its own cell
+    origins: Ints  # where the row's list begins in `visible`
+    ngram_rows: Ints = field(default_factory=lambda: np.empty((0, 0), np.int64))  # (rows, heads), if there is a table
 
 
 class Operations(Protocol):
@@ -31,6 +35,9 @@ class Operations(Protocol):
 
     def embed(self, table: Any) -> Any:
         """Each token's row of the embedding table."""
+
+    def add_ngrams(self, x: Any, table: Any) -> Any:
+        """x plus each row's n-gram rows of the table, side by side."""
 
     def norm(self, x: Any, weight: Any) -> Any:
         """weight * x / sqrt(mean(x²) + eps), row by row."""
@@ -72,3 +79,11 @@ class Backend(Protocol):
     def run(self, forward: Forward, batch: Batch, greedy: bool) -> Any:
         """Run `forward` on `batch`. Returns the caller's own logits (wanted rows, vocabulary), or if `greedy`
         only each of those rows' best token."""
+
+    def zero_cells(self, cells: CellIds) -> None: ...
+
+    def copy_cells(self, sources: CellIds, targets: CellIds) -> None:
+        """Copy K and V. The two may overlap."""
+
+    def rotate_keys(self, cells: CellIds, delta: int) -> None:
+        """Turn stored keys on by `delta` positions."""

@@ -6,6 +6,7 @@ from argparse import ArgumentTypeError, Namespace
 
 from workbench.backends.choice import BACKENDS
 from workbench.backends.numba.threads import thread_count
+from workbench.cache.cells import LOOKUPS
 from workbench.cli.options import MODEL_HELP, AddCommand
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.errors import WorkbenchError, one_of, whole_number
@@ -48,6 +49,7 @@ def run(arguments: Namespace) -> None:
             [one_of("--backend", name, BACKENDS) for name in arguments.backend or ["numba"]],
             [one_of("--prefill", mode, MODES) for mode in arguments.prefill or ["batched"]],
             arguments.device or ["auto"],
+            [name and one_of("--lookup", name, LOOKUPS) for name in arguments.lookup or [None]],
         )
     )
     sources = itertools.product(arguments.model or [None], arguments.type or [None])
@@ -85,6 +87,7 @@ def add_commands(command: AddCommand) -> None:
     add_list("--backend", words=True, help=f"{', '.join(BACKENDS)} (default: numba)")
     add_list("--prefill", words=True, help=f"{', '.join(MODES)} (default: batched)")
     add_list("--device", words=True, help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
+    add_list("--lookup", words=True, help=f"{', '.join(LOOKUPS)} (default: index)")
     add_list("--against", words=True, help=f"peers to race: {', '.join(PEERS)}")
     parser.add_argument("-r", "--repetitions", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument("-o", "--output", choices=bench_output.FORMATS, default="md")

@@ -48,7 +48,13 @@ def generate(arguments: Namespace) -> None:
         cuda_graphs=arguments.cuda_graphs,
     )
     generation = Generation(
-        engine, arguments.prompt, arguments.max_tokens, sampler, arguments.prefill, arguments.batch_size
+        engine,
+        arguments.prompt,
+        arguments.max_tokens,
+        sampler,
+        arguments.prefill,
+        arguments.batch_size,
+        keep=arguments.keep,
     )
     engine.decode(0)  # loads the kernels outside the clock
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -77,5 +83,6 @@ def add_commands(command: AddCommand) -> None:
     add("--prefill", choices=MODES, default="batched")
     add("-b", "--batch-size", type=int, default=DEFAULT_BATCH_SIZE, metavar="B", help=f"default: {DEFAULT_BATCH_SIZE}")
     add("-c", "--context", type=int, metavar="CELLS", help="default: 2048, or the model's own if that is less")
+    add("--keep", type=int, metavar="N", help="when the context is full, keep its first N tokens and roll over")
     add("-t", "--threads", type=int, help="default: one per core")
     parser.set_defaults(run=generate)

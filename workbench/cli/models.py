@@ -14,7 +14,7 @@ from workbench.files import cache_folder
 from workbench.measure.machine import describe_machine
 from workbench.model import sources
 from workbench.model.model import Model
-from workbench.model.synth import SHAPES, synthesize
+from workbench.model.synth import NGRAM_SHAPE, SHAPES, synthesize
 from workbench.model.tensors import WEIGHT_TYPES
 
 
@@ -63,6 +63,10 @@ def prepare(arguments: Namespace) -> None:
             model = sources.load(source, weight_type)
             print(f"{model.name} in {weight_type}: {model.path}")
     Engine(sources.load("synth:tiny", "f32"), context=1).decode(0)  # the exercises' model
+    engine = Engine(sources.load(f"synth:{NGRAM_SHAPE}"), context=8)
+    for lookup in ("index", "scan", "tight-scan"):
+        engine.cache.lookup = lookup
+        engine.decode(0)
     print(f"The {active_target().name} kernels are compiled. The cache is {cache_folder()}.")
 
 

@@ -1,6 +1,5 @@
 """The engine: a model, a KV cache, and the steps that fill it."""
 
-import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,13 +8,16 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from workbench.backends.choice import make_backend
-from workbench.backends.protocol import BROKEN
-from workbench.cache.cells import MAX_POSITION, MAX_SEQS, Cells
+from workbench.backends.protocol import BROKEN, Batch
+from workbench.cache.cells import checked_seq
+from workbench.cache.pool import MAX_POSITION
+from workbench.engine.cache import Cache
 from workbench.engine.forward import forward
 from workbench.engine.generation import Generation
+from workbench.engine.ngrams import previous_tokens
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.engine.sampling import Sampler, broken_logits
-from workbench.engine.step import Step, check, place
+from workbench.engine.step import CheckedStep, Step, check, place
 from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
 from workbench.model.model import Model
 
@@ -34,6 +36,7 @@ class Engine:
         threads: int | None = None,
         device: str = "auto",
         cuda_graphs: bool | None = None,
+        lookup: str | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise WorkbenchError(f"Engine takes a model from wb.load(), not {model!r:.60}.")
@@ -48,8 +51,7 @@ class Engine:
             self._backend.threads,
             self._backend.cuda_graphs,
         )
-        self._cells = Cells(self.context)
-        self._lock = threading.RLock()
+        self.cache = Cache(self.context, lookup, self._backend, model.config.vocab_size)
         if self.context > trained:
             warnings.warn(f"The context exceeds the {trained:,} tokens that {model.name} was trained on.", stacklevel=2)
 
@@ -68,18 +70,24 @@ class Engine:
 
     def step(self, step: Step) -> Any:
         """One forward pass. Returns (rows that want logits, vocabulary). It happens whole or not at all."""
-        with self._lock:
-            checked = check(step, self.model.config.vocab_size, self._cells)
-            before = {seq: len(self._cells.of(seq)) for seq in checked.rows_of}
+        with self.cache.lock:
+            checked = check(step, self.model.config.vocab_size, self.cache)
+            before = self.cache.mark(list(checked.rows_of))
             try:
-                answer = self._backend.run(forward, place(checked, self._cells), step.greedy)
+                answer = self._backend.run(forward, self._batch(checked), step.greedy)
                 if step.greedy and BROKEN in answer:
                     raise broken_logits()
                 return answer
             except BaseException:
-                for seq, count in before.items():
-                    self._cells.truncate(seq, count)
+                self.cache.undo_appends(before)
                 raise
+
+    def _batch(self, step: CheckedStep) -> Batch:
+        batch, ngrams = place(step, self.cache, self.model.config.window), self.model.config.ngrams
+        if ngrams is None:
+            return batch
+        previous = previous_tokens(step, self.cache, ngrams.size - 1)
+        return replace(batch, ngram_rows=ngrams.rows(step.tokens, previous, self.model.tokenizer.eos or 0))
 
     def prefill(
         self,
@@ -92,10 +100,10 @@ class Engine:
     ) -> Any:
         """Append `tokens` to a sequence. Returns the last one's logits, or if `greedy` the best token."""
         ids = self._checked_prompt(tokens, mode, batch_size)
-        with self._lock:
+        with self.cache.lock:
             start = self.length(seq)
             whole_number("The last position", start + len(ids) - 1, 0, MAX_POSITION)
-            self._cells.need(len(ids))
+            self.cache.need(len(ids))
             for step in MODES[mode](ids, start, seq, batch_size):
                 answer = self.step(replace(step, greedy=greedy))
         return int(answer[-1]) if greedy else answer[-1]
@@ -103,19 +111,19 @@ class Engine:
     def decode(self, token: int, seq: int = 0, *, greedy: bool = False) -> Any:
         """Append one token. Returns its logits: (vocabulary,); or if `greedy`, the best token."""
         token = whole_number("The token id", token, 0, self.model.config.vocab_size - 1)
-        with self._lock:
+        with self.cache.lock:
             answer = self.step(Step([token], [self.length(seq)], [seq], [True], greedy))[0]
         return int(answer) if greedy else answer
 
     def length(self, seq: int = 0) -> int:
         """The position that the sequence's next token gets. Without gaps, that is the number of its tokens."""
-        with self._lock:
-            return self._cells.next_position(whole_number("seq", seq, 0, MAX_SEQS - 1))
+        with self.cache.lock:
+            return self.cache.next_position(checked_seq(seq))
 
     def reset(self) -> None:
         """Empty every sequence."""
-        with self._lock:
-            self._cells.clear()
+        with self.cache.lock:
+            self.cache.seq_rm(-1)
 
     def generate(
         self,
@@ -130,14 +138,18 @@ class Engine:
         batch_size: int = DEFAULT_BATCH_SIZE,
         seq: int = 0,
         reuse: bool = False,
+        keep: int | None = None,
     ) -> Iterator[str]:
         """Stream the text that follows `prompt`, which replaces what the sequence held.
 
-        It ends at an end token, after `max_tokens`, or with a warning when the context is full.
+        It ends at an end token, after `max_tokens`, or with a warning when the context is full. With `keep`, a full
+        context rolls over instead: its first `keep` tokens stay, and the older half of the rest is dropped.
         With `reuse`, cells that already hold the start of the prompt are kept.
         """
         sampler = Sampler(temperature, top_k, top_p, seed)
-        return self.model.tokenizer.stream(Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse))
+        return self.model.tokenizer.stream(
+            Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse, keep)
+        )
 
     def _checked_prompt(self, tokens: ArrayLike, mode: str, batch_size: int) -> list[int]:
         one_of("mode", mode, MODES)

@@ -9,6 +9,8 @@ from workbench.model.weights import Weights
 def forward(ops: Operations, weights: Weights[Any]) -> Any:
     """Write every row's K and V to the cache, and return logits for the rows that want them."""
     x = ops.embed(weights.embedding)
+    if weights.ngram_table is not None:
+        x = ops.add_ngrams(x, weights.ngram_table)
     for index, layer in enumerate(weights.layers):
         qkv = ops.matmul(ops.norm(x, layer.attn_norm), layer.qkv)
         ops.store_kv(index, qkv)

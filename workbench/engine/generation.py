@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.cache.cells import MAX_SEQS
+from workbench.cache.cells import checked_seq
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.engine.sampling import Sampler
 from workbench.errors import WorkbenchError, whole_number
@@ -29,55 +28,68 @@ class Generation:
         batch_size: int = DEFAULT_BATCH_SIZE,
         seq: int = 0,
         reuse: bool = False,
+        keep: int | None = None,
     ) -> None:
         tokens = engine.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         self.prompt = engine._checked_prompt(tokens, mode, batch_size)
         self.max_tokens = whole_number("max_tokens", max_tokens, 0)
-        self.seq = whole_number("seq", seq, 0, MAX_SEQS - 1)
+        self.seq = checked_seq(seq)
+        self.keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
         self.engine, self.sampler, self.mode, self.batch_size, self.reuse = engine, sampler, mode, batch_size, reuse
-        self.cells = engine._cells
+        self.cells, self.index = engine.cache, engine.cache.index[self.seq]
         self._check_room()
 
     def __iter__(self) -> Iterator[int]:
+        yield from self._tokens()
+        if self.cells.lookup == "verify":
+            self.cells.verifier.report()
+
+    def _tokens(self) -> Iterator[int]:
         if not self.max_tokens:
             return
-        with self.engine._lock:
-            token, revision = self._prefill(), self.cells.revision(self.seq)
+        with self.cells.lock:
+            token, revision = self._prefill(), self.index.revision
         for count in range(1, self.max_tokens + 1):
             if token in self.engine.model.tokenizer.end_tokens:
                 return
             yield token  # the lock is free here, so a reader may stop for good at any token
-            with self.engine._lock:
+            with self.cells.lock:
                 if count == self.max_tokens or not self._can_go_on(revision):
                     return
-                token, revision = self._choose(self.engine.decode, token, self.seq), self.cells.revision(self.seq)
+                token, revision = self._choose(self.engine.decode, token, self.seq), self.index.revision
 
-    def _check_room(self) -> None:
-        self.cells.need(len(self.prompt), replacing=self.seq)
+    def _check_room(self) -> int:
+        """Returns how many of the sequence's cells stay."""
+        with self.cells.lock:
+            kept = self._cached_prefix() if self.reuse else 0
+            self.cells.need(len(self.prompt) - kept, self.index.cells[kept:], self.seq)
+            return kept
 
     def _choose(self, run: Callable[..., Any], *arguments: Any) -> int:
         """The next token after `run`. A greedy choice is made where the logits are."""
         return run(*arguments, greedy=True) if self.sampler.temperature == 0 else self.sampler(run(*arguments))
 
     def _prefill(self) -> int:
-        self._check_room()
-        kept = self._cached_prefix() if self.reuse else 0
-        self.cells.truncate(self.seq, kept)
+        kept = self._check_room()
+        self.cells.seq_rm(self.seq, kept, -1)
         return self._choose(self.engine.prefill, self.prompt[kept:], self.mode, self.batch_size, self.seq)
 
     def _cached_prefix(self) -> int:
         """How many tokens the cache has right. The last is always run again, because logits are not cached."""
-        held = self.cells.of(self.seq)[: len(self.prompt) - 1]
-        same = (self.cells.tokens[held] == self.prompt[: len(held)]) & (
-            self.cells.positions[held] == np.arange(len(held))
-        )
+        exact = self.index.exact - (
+            self.index.place_of(self.index.exact) > self.index.exact
+        )  # a tie spoils its position
+        held = self.index.cells[: min(exact, len(self.prompt) - 1)]
+        same = self.cells.tokens[held] == self.prompt[: len(held)]
         return len(held) if same.all() else int(same.argmin())
 
     def _can_go_on(self, revision: int) -> bool:
-        if self.cells.revision(self.seq) != revision:
+        if self.index.revision != revision:
             raise WorkbenchError(
                 f"Sequence {self.seq} changed while it was generating. Give each generation its own seq=."
             )
+        if not self.cells.free and self.keep is not None:
+            self.cells.roll_over(self.seq, self.keep)
         if not self.cells.free:
             warnings.warn(f"Generation stopped: all {self.cells.size:,} cells of the context are full.", stacklevel=2)
         return self.cells.free > 0

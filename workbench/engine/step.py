@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.backends.protocol import Batch, Ints
-from workbench.cache.cells import MAX_POSITION, MAX_SEQS, Cells
+from workbench.backends.protocol import ALIGNMENT, Batch, Ints
+from workbench.cache.cells import Cells
+from workbench.cache.pool import MAX_POSITION, MAX_SEQS
 from workbench.errors import WorkbenchError, whole_numbers
 
 
@@ -61,14 +62,19 @@ def check(step: Step, vocab_size: int, cells: Cells) -> CheckedStep:
     return CheckedStep(tokens, positions, np.flatnonzero(wants), rows_of)
 
 
-def place(step: CheckedStep, cells: Cells) -> Batch:
-    """Give each row a cell, and list the cells that it may see: its sequence's, up to its own."""
-    written, spans = np.empty_like(step.tokens), np.empty((len(step.tokens), 2), np.int64)
-    lists, start = [], 0
+def place(step: CheckedStep, cells: Cells, window: int = 0) -> Batch:
+    """Give each row a cell, and list the cells that it may see: its sequence's, from its window's start to its own."""
+    written, origins = np.empty_like(step.tokens), np.empty_like(step.tokens)
+    spans, lists, origin = np.empty((len(step.tokens), 2), np.int64), [], 0
     for seq, rows in step.rows_of.items():
-        written[rows] = cells.append(seq, step.positions[rows], step.tokens[rows])
-        lists.append(cells.of(seq))
-        stop = start + len(lists[-1])
-        spans[rows, 0], spans[rows, 1] = start, np.arange(stop - len(rows), stop) + 1  # the causal mask
-        start = stop
-    return Batch(step.tokens, step.positions, written, step.wanted, np.concatenate(lists), spans)
+        positions, index = step.positions[rows], cells.index[seq]
+        written[rows] = cells.append(seq, positions, step.tokens[rows])
+        starts = np.array([index.place_of(p - window + 1) for p in positions.tolist()] if window else [0])
+        stops = np.arange(index.count - len(rows), index.count) + 1  # the causal mask
+        skipped = starts[0] // ALIGNMENT * ALIGNMENT
+        lists.append(index.cells[skipped:])
+        origins[rows], spans[rows, 0], spans[rows, 1] = origin, origin + starts - skipped, origin + stops - skipped
+        origin += len(lists[-1])
+        if index.exact == positions[0] == index.count - len(rows) and positions[-1] == index.count - 1:
+            index.exact = index.count
+    return Batch(step.tokens, step.positions, written, step.wanted, np.concatenate(lists), spans, origins)

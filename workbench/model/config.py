@@ -1,13 +1,15 @@
 """A model's shape: the numbers that the forward pass needs, and the tensors that they imply."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import WorkbenchError, real_number, whole_number
 from workbench.model.gguf_reader import REQUIRED, GGUFFile
+from workbench.model.ngrams import NGrams
 
-ARCHITECTURES = ("llama",)
+ARCHITECTURES = ("llama", "workbench-ngram")
 
 # Field of `Config` -> its GGUF key, after the architecture's prefix.
 KEYS = {
@@ -20,6 +22,13 @@ KEYS = {
     "context": "context_length",
     "norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_base": "rope.freq_base",
+}
+# Fields that are 0 when the file lacks their key.
+OPTIONAL_KEYS = {
+    "window": "attention.sliding_window",
+    "ngram_size": "ngram.size",
+    "ngram_heads": "ngram.heads_per_order",
+    "ngram_rows": "ngram.rows_per_head",
 }
 
 
@@ -39,6 +48,10 @@ class Config:
     rope_base: float = 10000.0
     rope_scale: float = 1.0  # linear scaling: positions are divided by it
     tied: bool = False  # the embedding table doubles as the output matrix
+    window: int = 0  # a token sees only this many positions, its own included; 0 is all
+    ngram_size: int = 0  # with 2 or more, the model embeds n-grams: see `NGrams`
+    ngram_heads: int = 0
+    ngram_rows: int = 0
     architecture: str = "llama"
 
     def __post_init__(self) -> None:
@@ -48,11 +61,21 @@ class Config:
         real_number("The model's norm_eps", self.norm_eps, 0)
         real_number("The model's rope_base", self.rope_base, 1)
         real_number("The model's rope_scale", self.rope_scale, 1e-6)
+        whole_number("The model's window", self.window, 0, 2**31 - 1)
+        if self.ngram_size:
+            for name, low, high in (("ngram_size", 2, 8), ("ngram_heads", 1, 16), ("ngram_rows", 2, 10**8)):
+                whole_number(f"The model's {name}", getattr(self, name), low, high)
+            if self.width % ((self.ngram_size - 1) * self.ngram_heads):
+                raise WorkbenchError(f"The model's n-gram heads do not divide its width of {self.width}.")
         if self.heads % self.kv_heads or self.head_size % 2:
             raise WorkbenchError(
                 f"The model has {self.heads} heads of size {self.head_size} over {self.kv_heads} key/value heads. "
                 "The size must be even, and the heads must divide evenly."
             )
+
+    @functools.cached_property
+    def ngrams(self) -> NGrams | None:
+        return NGrams(self.ngram_size, self.ngram_heads, self.ngram_rows, self.vocab_size) if self.ngram_size else None
 
     @property
     def attention_scale(self) -> float:
@@ -81,11 +104,14 @@ class Config:
         shapes |= {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
         if not self.tied:
             shapes["output"] = (self.vocab_size, width)
+        if self.ngrams:
+            shapes["ngram_embd"] = (int(self.ngrams.primes.sum()), width // self.ngrams.heads)
         return {f"{name}.weight": shape for name, shape in shapes.items()}
 
     def metadata(self) -> dict[str, Any]:
         """The GGUF keys that `read_config` turns back into this config."""
         keys = {key: getattr(self, field) for field, key in KEYS.items()}
+        keys |= {key: value for field, key in OPTIONAL_KEYS.items() if (value := getattr(self, field))}
         keys |= {"attention.value_length": self.head_size, "rope.dimension_count": self.head_size}
         if self.rope_scale != 1:
             keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope_scale}
@@ -109,8 +135,6 @@ def read_config(file: GGUFFile) -> Config:
     head_size = get("head_size", int, width // max(heads, 1))
     if get("expert_count", int, 0):
         raise refuse("a mixture of experts")
-    if get("attention.sliding_window", int, 0):
-        raise refuse("sliding-window attention")
     if {get("attention.value_length", int, head_size), get("rope.dimension_count", int, head_size)} != {head_size}:
         raise refuse("value heads or a rotated part of another size than its key heads")
     if (scaling := get("rope.scaling.type", str, "linear")) not in ("none", "linear"):
@@ -132,4 +156,5 @@ def read_config(file: GGUFFile) -> Config:
         rope_scale=factor if factor and scaling == "linear" else 1.0,
         tied="output.weight" not in file.tensors,
         architecture=architecture,
+        **{field: get(key, int, 0) for field, key in OPTIONAL_KEYS.items()},
     )

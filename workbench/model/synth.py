@@ -15,11 +15,29 @@ from workbench.model.config import Config
 from workbench.model.gguf_writer import write_gguf
 from workbench.model.tensors import Bytes, Tensor, Type
 
+NGRAM_SHAPE = "ngram-64m"
 # layers, width, ffn_width, heads, kv_heads, head_size, vocab_size, context
 SHAPES = {
     "tiny": Config(2, 64, 160, 4, 2, 16, 512, 8192),
     "smollm2-135m": Config(30, 576, 1536, 9, 3, 64, 49152, 8192, rope_base=100000.0, tied=True),
     "llama-3.2-1b": Config(16, 2048, 8192, 32, 8, 64, 128256, 131072, rope_base=500000.0, tied=True),
+    # No real model's shape: n-gram embeddings, and a window. 256k cells take 1.6 GB.
+    NGRAM_SHAPE: Config(
+        12,
+        512,
+        1536,
+        8,
+        2,
+        64,
+        32000,
+        262144,
+        tied=True,
+        window=512,
+        ngram_size=3,
+        ngram_heads=4,
+        ngram_rows=24000,
+        architecture="workbench-ngram",
+    ),
 }
 
 

@@ -46,7 +46,7 @@ class Tokenizer:
             token = file.get(key, int, None)
             return None if token is None else whole_number(f"{key} in {file.path}", token, 0, len(self) - 1)
 
-        self.bos = named("bos")
+        self.bos, self.eos = named("bos"), named("eos")
         self._add_bos = file.get("tokenizer.ggml.add_bos_token", bool, rule.add_bos) and self.bos is not None
         ends = [*map(named, ("eos", "eot", "eom")), *map(self._literal.get, END_SPELLINGS)]
         self.end_tokens = frozenset(token for token in ends if token is not None)

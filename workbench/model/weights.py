@@ -31,13 +31,15 @@ class Weights(Generic[T]):
     layers: list[Layer[T]]
     output_norm: T
     output: T
+    ngram_table: T | None
 
     def map(self, pack: Callable[[T], U]) -> "Weights[U]":
         """Apply `pack` to each tensor, once."""
         embedding = pack(self.embedding)
         layers = [Layer(*map(pack, vars(layer).values())) for layer in self.layers]
         output = embedding if self.output is self.embedding else pack(self.output)
-        return Weights(embedding, layers, pack(self.output_norm), output)
+        ngram_table = None if self.ngram_table is None else pack(self.ngram_table)
+        return Weights(embedding, layers, pack(self.output_norm), output, ngram_table)
 
 
 def arrange(config: Config, tensors: dict[str, Tensor]) -> Weights[Tensor]:
@@ -59,4 +61,5 @@ def arrange(config: Config, tensors: dict[str, Tensor]) -> Weights[Tensor]:
 
     embedding = tensors["token_embd.weight"]
     layers = [layer(index) for index in range(config.layers)]
-    return Weights(embedding, layers, tensors["output_norm.weight"], tensors.get("output.weight", embedding))
+    output = tensors.get("output.weight", embedding)
+    return Weights(embedding, layers, tensors["output_norm.weight"], output, tensors.get("ngram_embd.weight"))

@@ -27,9 +27,10 @@ from workbench.backends.numba.simd import (
     swap_pairs,
     transpose,
 )
+from workbench.backends.protocol import ALIGNMENT
 from workbench.jit import cached, helper, inlined
 
-KEYS = 64  # cells per tile
+KEYS = ALIGNMENT  # cells per tile
 KEY_VECTORS = KEYS // LANES
 QUERIES = 4  # queries per register tile
 WIDTH = TARGET.attention_width
@@ -108,8 +109,8 @@ def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores
 
 
 @inlined
-def soften(scores: Any, q: int, seen: int, state: Any, query: int) -> None:
-    """Turn one query's scores into weights, of which only the first `seen` are not 0.
+def soften(scores: Any, q: int, start: int, stop: int, state: Any, query: int) -> None:
+    """Turn one query's scores into weights, of which only those in [start, stop) are not 0.
 
     Its state is three vectors: the highest score so far, the sum of its weights lane by lane, and how
     much this tile's new highest score shrinks everything earlier.
@@ -117,9 +118,12 @@ def soften(scores: Any, q: int, seen: int, state: Any, query: int) -> None:
     masked, before = registers(KEY_VECTORS, splat(0.0)), load(state, query, 0)
     highest = before
     for v in range(KEY_VECTORS):
-        masked[v] = if_less(
-            lane_numbers(), splat(float(seen - v * LANES)), load(scores, q, v * LANES), splat(-math.inf)
-        )
+        masked[v] = load(scores, q, v * LANES)
+        if start > 0 or stop < KEYS:
+            places, hidden = lane_numbers() + splat(float(v * LANES)), splat(-math.inf)
+            masked[v] = if_less(
+                places, splat(float(start)), hidden, if_less(places, splat(float(stop)), masked[v], hidden)
+            )
         highest = if_less(highest, masked[v], masked[v], highest)
     highest = max_of_lanes(highest)
     shrink = exp(before - highest)
@@ -153,7 +157,7 @@ def mix(weights: Any, values: Any, head: int, size: int, cells: Any, state: Any,
 @helper
 def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: Any, scratch: Any, out: Any) -> None:
     """Some rows of one sequence, and all the query heads that share one K/V head."""
-    qkv, rotations, keys, values, visible, spans = inputs
+    qkv, rotations, keys, values, visible, spans, origins = inputs
     queries, mixed, state, key_tile, scores = scratch
     group, size, scale = shape
     count = (stop_row - first_row) * group
@@ -166,15 +170,15 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
         store(state, query, 0, splat(HIDDEN))
         store(state, query, LANES, splat(0.0))
 
-    start, stop = spans[stop_row - 1, 0], spans[stop_row - 1, 1]
-    for tile in range(start, stop, KEYS):
+    start, stop = spans[first_row, 0], spans[stop_row - 1, 1]
+    for tile in range(start - (start - origins[first_row]) % KEYS, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
         gather_keys(keys, head, size, cells, key_tile)
         for first in range(0, count, QUERIES):
             score(queries, first, size, key_tile, len(cells), scores)
             for q in range(QUERIES):
                 row = first_row + min(first + q, count - 1) // group
-                soften(scores, q, spans[row, 1] - tile, state, first + q)  # the causal mask
+                soften(scores, q, spans[row, 0] - tile, spans[row, 1] - tile, state, first + q)  # the causal mask
             mix(scores, values, head, size, cells, state, mixed, first)
 
     for query in range(count):
@@ -187,7 +191,7 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
 @cached(TARGET.name, parallel=True)
 def attend(inputs: Any, blocks: Any, shape: Any, scratch: Any, out: Any, threads: int) -> None:
     """`blocks` holds the first row of each block, then the number of rows. `scratch` has a slice per thread."""
-    qkv, (cosines, sines), keys, values, visible, spans = inputs
+    qkv, (cosines, sines), keys, values, visible, spans, origins = inputs
     queries, mixed, state, key_tile, scores = scratch
     group, size, scale = shape
     kv_heads = len(keys)
@@ -196,5 +200,5 @@ def attend(inputs: Any, blocks: Any, shape: Any, scratch: Any, out: Any, threads
         for task in range(int64(t), (len(blocks) - 1) * kv_heads, threads):
             block, head = divmod(task, kv_heads)
             own = (queries[t], mixed[t], state[t], key_tile[t], scores[t])
-            shared = (qkv, (cosines, sines), keys, values, visible, spans)
+            shared = (qkv, (cosines, sines), keys, values, visible, spans, origins)
             attend_block(shared, head, blocks[block], blocks[block + 1], (group, size, scale), own, out)

@@ -6,6 +6,7 @@ import numpy as np
 
 from workbench.backends.numba.threads import run_with_threads, thread_count
 from workbench.backends.protocol import BROKEN, Batch, Forward, GraphCounts
+from workbench.cache.index import CellIds
 from workbench.errors import WorkbenchError
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.model import Model
@@ -38,3 +39,12 @@ class NumbaBackend:
             return np.empty((0, self._vocab_size), np.float32)
         rows = logits.values[: logits.used, : self._vocab_size]
         return np.where(np.isfinite(rows).all(axis=1), rows.argmax(axis=1), BROKEN) if greedy else rows.copy()
+
+    def zero_cells(self, cells: CellIds) -> None:
+        self.ops.kv.cells[:, :, :, cells] = 0
+
+    def copy_cells(self, sources: CellIds, targets: CellIds) -> None:
+        self.ops.kv.copy(sources, targets)
+
+    def rotate_keys(self, cells: CellIds, delta: int) -> None:
+        self.ops.kv.rotate_keys(cells, delta * self.ops.frequencies)

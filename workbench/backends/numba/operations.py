@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.backends.numba import attention
+from workbench.backends.numba.kv import KVStore
 from workbench.backends.numba.matmul import matmul_floats, matmul_q8
 from workbench.backends.numba.packing import Matrix, aligned_zeros, padded
 from workbench.backends.numba.rowwise import NORM, PLAIN, SWIGLU
@@ -28,9 +29,9 @@ class Rows(NamedTuple):
     weight: Floats = NO_WEIGHT
 
 
-def _attention_blocks(spans: Ints) -> Ints:
+def _attention_blocks(origins: Ints) -> Ints:
     """Cut the rows wherever the sequence changes, and every BLOCK_ROWS rows."""
-    starts, edges = spans[:, 0].tolist(), [0]
+    starts, edges = origins.tolist(), [0]
     for row in range(1, len(starts)):
         if starts[row] != starts[row - 1] or row - edges[-1] == attention.BLOCK_ROWS:
             edges.append(row)
@@ -43,8 +44,8 @@ class NumbaOperations:
     def __init__(self, config: Config, frequencies: Any, context: int, threads: int) -> None:
         self.config, self.frequencies, self.threads = config, frequencies, threads
         size, group = config.head_size, config.heads // config.kv_heads
-        self.kv = aligned_zeros((2, config.layers, config.kv_heads, 2 * padded(context * size // 2 + 1)), np.uint16)
-        self._keys, self._values = list(self.kv[0]), list(self.kv[1])
+        self.kv = KVStore(config, context)
+        self._keys, self._values = map(list, self.kv.flat)
         self._attention_shape = (group, size, config.attention_scale)
         queries, keys = attention.BLOCK_ROWS * group, attention.KEYS
         shapes = [(queries, padded(size))] * 2 + [(queries, 3 * LANES), (padded(size), keys), (attention.QUERIES, keys)]
@@ -79,13 +80,17 @@ class NumbaOperations:
         """Work out what all layers of this step share."""
         if len(batch.tokens) > self._capacity:
             self._grow(len(batch.tokens))
-        self.batch, self._blocks = batch, _attention_blocks(batch.spans)
+        self.batch, self._blocks = batch, _attention_blocks(batch.origins)
         attention.fill_rotations(batch.positions, self.frequencies, *self._rotations)
 
     def embed(self, table: Matrix) -> Rows:
         rows = len(self.batch.tokens)
         self._x[:rows, : table.inputs], self._x[:rows, table.inputs :] = table.rows(self.batch.tokens), 0
         return Rows(self._x, rows)
+
+    def add_ngrams(self, x: Rows, table: Matrix) -> Rows:
+        x.values[: x.used, : self.config.width] += table.rows(self.batch.ngram_rows.ravel()).reshape(x.used, -1)
+        return x
 
     def norm(self, x: Rows, weight: Floats) -> Rows:
         return Rows(x.values, x.used, NORM, weight)
@@ -127,6 +132,7 @@ class NumbaOperations:
             self._values[layer],
             self.batch.visible,
             self.batch.spans,
+            self.batch.origins,
         )
         attention.attend(
             inputs, self._blocks, self._attention_shape, self._attention_scratch, self._attended, self.threads

@@ -23,7 +23,7 @@ def outputs() -> dict[str, Floats]:
     rng, pack, rows = np.random.default_rng(0), Packer(), np.arange(CONFIG.context)
     ops = NumbaOperations(CONFIG, rng.random(CONFIG.head_size // 2), len(rows), threads=1)
     cells = rng.permutation(rows)
-    ops.begin(Batch(rows, rows, cells, rows, cells.astype(np.int32), np.stack([0 * rows, rows + 1], axis=1)))
+    ops.begin(Batch(rows, rows, cells, rows, cells.astype(np.int32), np.stack([0 * rows, rows + 1], axis=1), 0 * rows))
 
     def random_rows(width: int) -> Rows:
         # Eighths add exactly in any order, so every target quantises the same normalised values.

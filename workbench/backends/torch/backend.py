@@ -16,7 +16,8 @@ from workbench.backends.torch.devices import free_bytes, out_of_memory, resolve_
 from workbench.backends.torch.graphs import Graphs, cuda_recorder
 from workbench.backends.torch.inputs import Inputs, Shape, flatten
 from workbench.backends.torch.matrices import pack, packed_bytes
-from workbench.backends.torch.operations import TorchOperations
+from workbench.backends.torch.operations import TorchOperations, narrowed, rotated, rotations
+from workbench.cache.index import CellIds
 from workbench.model.model import Model
 
 PRECISION = {"cuda": torch.float16, "cpu": torch.float32}
@@ -102,6 +103,22 @@ class TorchBackend:
         except torch.OutOfMemoryError:
             needs = {f"a step of {shape.rows:,} rows, roughly": self._working_bytes(shape)}
             raise out_of_memory(self._device, needs, "Lower the batch size or the context.") from None
+
+    def _indices(self, cells: CellIds) -> torch.Tensor:
+        return torch.from_numpy(cells.astype(np.int64)).to(self._device)
+
+    def zero_cells(self, cells: CellIds) -> None:
+        self.kv.index_fill_(1, self._indices(cells), 0)
+
+    def copy_cells(self, sources: CellIds, targets: CellIds) -> None:
+        read, written = self._indices(sources), self._indices(targets)
+        for layer in self.kv:  # in place: graphs hold these addresses
+            layer[written] = layer[read]
+
+    def rotate_keys(self, cells: CellIds, delta: int) -> None:
+        indices, turns = self._indices(cells), rotations(torch.tensor([delta], device=self._device), self.frequencies)
+        for keys in self.kv[:, :, : self.config.kv_heads]:
+            keys[indices] = narrowed(rotated(keys[indices].float(), turns), keys.dtype)
 
     def _working_bytes(self, shape: Shape) -> int:
         """The feed-forward activations, the mask and the logits."""

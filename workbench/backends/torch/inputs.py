@@ -21,13 +21,18 @@ class Shape(NamedTuple):
     rows: int
     wanted: int
     visible: int
+    ngram_heads: int
 
     @classmethod
     def of(cls, batch: Batch) -> "Shape":
-        return cls(len(batch.tokens), len(batch.wanted), len(batch.visible))
+        return cls(len(batch.tokens), len(batch.wanted), len(batch.visible), batch.ngram_rows.shape[1])
 
     def padded(self) -> "Shape":
-        return Shape(bucket(self.rows), bucket(self.wanted), bucket(self.visible, FEWEST_CELLS))
+        return Shape(bucket(self.rows), bucket(self.wanted), bucket(self.visible, FEWEST_CELLS), self.ngram_heads)
+
+    @property
+    def field_sizes(self) -> list[int]:
+        return [self.rows] * 5 + [self.wanted, self.visible, self.rows * self.ngram_heads]
 
 
 class Inputs(NamedTuple):
@@ -40,10 +45,11 @@ class Inputs(NamedTuple):
     stops: torch.Tensor
     wanted: torch.Tensor
     visible: torch.Tensor
+    ngram_rows: torch.Tensor
 
     @classmethod
     def split(cls, flat: torch.Tensor, shape: Shape) -> "Inputs":
-        return cls(*flat.split([shape.rows] * 5 + [shape.wanted, shape.visible]))
+        return cls(*flat.split(shape.field_sizes))
 
 
 def flatten(batch: Batch, shape: Shape, context: int) -> Ints:
@@ -52,9 +58,17 @@ def flatten(batch: Batch, shape: Shape, context: int) -> Ints:
     Two cells lie past the context. Padding rows write to the first, which nothing reads. Padding in the list of cells
     names the second, which stays 0: it is masked, but a mask times a stale NaN would be NaN.
     """
-    fields = [batch.tokens, batch.positions, batch.cells, *batch.spans.T, batch.wanted, batch.visible]
-    sizes = [shape.rows] * 5 + [shape.wanted, shape.visible]
-    flat, start = np.repeat(np.array([0, 0, context, 0, 1, 0, context + 1], np.int64), sizes), 0
+    fields = [
+        batch.tokens,
+        batch.positions,
+        batch.cells,
+        *batch.spans.T,
+        batch.wanted,
+        batch.visible,
+        batch.ngram_rows.ravel(),
+    ]
+    sizes = shape.field_sizes
+    flat, start = np.repeat(np.array([0, 0, context, 0, 1, 0, context + 1, 0], np.int64), sizes), 0
     for field, size in zip(fields, sizes, strict=True):
         flat[start : start + len(field)] = field
         start += size

@@ -39,6 +39,9 @@ class TorchOperations:
     def embed(self, table: Matrix) -> torch.Tensor:
         return table.rows(self.step.tokens)
 
+    def add_ngrams(self, x: torch.Tensor, table: Matrix) -> torch.Tensor:
+        return x + table.rows(self.step.ngram_rows).view_as(x)
+
     def norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(x, weight.shape, weight, self.config.norm_eps).to(self.kv.dtype)
 

@@ -1,0 +1,32 @@
+"""`engine.cache`: cells whose K and V follow each operation."""
+
+from workbench.backends.protocol import Backend
+from workbench.cache.cells import Cells
+from workbench.cache.index import CellIds
+from workbench.cache.whole import whole
+
+
+class Cache(Cells):
+    def __init__(self, size: int, lookup: str | None, backend: Backend, vocab_size: int) -> None:
+        super().__init__(size, lookup)
+        self._backend, self._last_token = backend, vocab_size - 1
+
+    @whole
+    def roll_over(self, seq: int, keep: int) -> None:
+        """Make room: keep the first `keep` positions, drop the older half of the rest, and close the gap."""
+        drop = (self.next_position(seq) - keep + 1) // 2
+        if drop > 0:
+            cells, start, stop = self.of(seq), *self._places(seq, keep, keep + drop)
+            self.need(int(self.shared(cells[stop:], seq).sum()), cells[start:stop], seq)  # before anything is dropped
+            self.seq_rm(seq, keep, keep + drop)
+            self.seq_add(seq, keep + drop, -1, -drop)
+
+    def _blank(self, cells: CellIds) -> None:
+        self._backend.zero_cells(cells)
+
+    def _copy(self, sources: CellIds, targets: CellIds) -> None:
+        self._backend.copy_cells(sources, targets)
+
+    def _turn(self, cells: CellIds, delta: int) -> None:
+        """K is stored rotated by its position, and rotations add up. V knows nothing of positions."""
+        self._backend.rotate_keys(cells, delta)
