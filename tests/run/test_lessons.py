@@ -25,7 +25,7 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
     cells = read_notebook(path).cells
     assert set(defaults(path)) >= COMMON
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
-    assert any("controls.live(" in cell.source for cell in cells)
+    assert any(re.search(r"controls\.(live|buttons)\(", cell.source) for cell in cells)
     assert sum("exercise" in cell.metadata.get("tags", []) for cell in cells) >= 2
 
 

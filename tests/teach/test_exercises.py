@@ -1,5 +1,6 @@
 """Each folded solution passes its checker, a plausible slip fails it, and the blank cell is just unsolved."""
 
+import bisect
 import re
 
 import numpy as np
@@ -12,6 +13,12 @@ from workbench.teach.exercises.judge import verdict
 
 # Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
 SLIPS = {
+    "cache_size": ("2 * 32 * 8", "32 * 8", "keys and values"),
+    "drop_and_shift": ("-1, -drop)", "-1, -keep)", "pairs should be"),
+    "scan_gain": ("(16 + scan)", "scan", "scan alone"),
+    "index_lookup": ("bisect.bisect_right(positions, wanted)", "sum(p <= wanted for p in positions)", "that is a scan"),
+    "depth_share": ("(30.74 + growing)", "30.74", "whole time"),
+    "drift": ("np.abs(second / first - 1)", "second / first - 1", "either direction"),
     "launch_limit": ("max(", "min(", "waits for the launches"),
     "honest_timer": ("    wait()\n    start", "    start", "queued work was timed too"),
     "padding_share": ("/ computed", "/ 200", "padding included"),
@@ -47,7 +54,15 @@ CELLS = dict(exercises())
 
 def judged(source):
     verdicts = []
-    exec(source, {"wb": wb, "np": np, "check": lambda name, answer: verdicts.append(verdict(EXERCISES[name], answer))})
+    exec(
+        source,
+        {
+            "wb": wb,
+            "bisect": bisect,
+            "np": np,
+            "check": lambda name, answer: verdicts.append(verdict(EXERCISES[name], answer)),
+        },
+    )
     return verdicts[0]
 
 

@@ -73,6 +73,7 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "test": test.name,
         "backend": setup.backend if timing is ours else None,
         "prefill": setup.prefill if timing is ours else None,
+        "lookup": setup.lookup,
         "ratio": statistics.median(ratios),  # the workbench's speed over this engine's, round by round
         "ratio_low": min(ratios),
         "ratio_high": max(ratios),
@@ -86,7 +87,9 @@ def _markdown(records: Sequence[Record]) -> str:
     for r in records:
         own = r["engine"] == "workbench"
         flash = f", flash attention {'on' if r['flash_attn'] else 'off'}" if r["engine"] == "llama.cpp" else ""
-        engine = r["engine"] + (f", {r['backend']}, {r['prefill']}" if own else flash)
+        engine = r["engine"] + (
+            "".join(f", {r[name]}" for name in ("backend", "prefill", "lookup") if r[name]) if own else flash
+        )
         rate = f"{r['avg_ts']:.2f} ± {r['stddev_ts']:.2f}" + (" (disturbed)" if r["disturbed"] else "")
         ratio = "" if own else f"{r['ratio']:.2f}× ({r['ratio_low']:.2f} to {r['ratio_high']:.2f})"
         lines.append([r["model_type"], engine, str(r["n_threads"]), str(r["n_batch"]), r["test"], rate, ratio])

@@ -32,6 +32,7 @@ class Setup:
     backend: str = "numba"
     prefill: str = "batched"
     device: str = "auto"
+    lookup: str | None = None
     flash_attention: bool = True
 
 
@@ -51,7 +52,14 @@ class Ours:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.engine = (
             setup,
-            Engine(load(setup.path), setup.backend, setup.context, threads=setup.threads, device=setup.device),
+            Engine(
+                load(setup.path),
+                setup.backend,
+                setup.context,
+                threads=setup.threads,
+                device=setup.device,
+                lookup=setup.lookup,
+            ),
         )
         self.version, self.features = (
             __version__,
@@ -65,7 +73,7 @@ class Ours:
         self.engine.decode(token)
 
     def rewind(self, length: int) -> None:
-        self.engine._cells.truncate(0, length)
+        self.engine.cache.seq_rm(0, length, -1)
 
 
 class LlamaCpp:

@@ -48,3 +48,29 @@ def recorded_on_gpus(experiment: str) -> list[list[Row]]:
         for results in files
     ]
     return [rows for rows in cards if rows]
+
+
+def published_depths() -> list[Row]:
+    """Decode speed by depth. The source's baseline is its `verify` mode, which runs the scan as well as the index."""
+    source = "llama.cpp pull request 27992 (qwen4exp, 2× L40S)"
+    return [
+        Row(
+            arm=arm,
+            depth=int(line["depth"]),
+            metric="throughput",
+            unit="tok/s",
+            samples=[float(line[f"{mode}_tok_s"])],
+            origin="published",
+            source=source,
+        )
+        for line in _table("kv-index-depth")
+        for mode, arm in (("verify", "scan"), ("fast", "index"))
+    ]
+
+
+def published_soak() -> list[tuple[int, int, int, float]]:
+    """(from depth, to depth, requests, decode tok/s), with the index."""
+    return [
+        (int(line["depth_from"]), int(line["depth_to"]), int(line["requests"]), float(line["decode_tok_s"]))
+        for line in _table("kv-index-soak")
+    ]

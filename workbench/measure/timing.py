@@ -86,6 +86,11 @@ def end_to_end(prefill: Row, decode: Row) -> Row:
     return replace(prefill, generated_tokens=generated, samples=rates)
 
 
+def microseconds(row: Row, metric: str) -> Row:
+    """A row of calls a second as the time of one call."""
+    return replace(row, metric=metric, unit="µs", samples=[1e6 / rate for rate in row.samples])
+
+
 def milliseconds(row: Row, metric: str, tokens: int = 1) -> Row:
     """A row in tok/s as the time that `tokens` tokens take."""
     return replace(row, metric=metric, unit="ms", samples=[1000 * tokens / rate for rate in row.samples])

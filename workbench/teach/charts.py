@@ -117,3 +117,20 @@ def timeline(rows: Sequence[Row], title: str) -> Figure:
     axes.set(xlabel="time since the request (ms)", ylabel="generated token", xlim=(0, None), ylim=(0, len(rows) + 1))
     axes.locator_params(axis="y", integer=True)
     return figure
+
+
+@styled
+def scatter(rows: Sequence[Row], fitted: dict[str, Callable[[float], float]], title: str) -> Figure:
+    """Each row's median against its depth, and for each arm the line that was fitted to them."""
+    figure, axes = canvas(title, rows=rows)
+    deepest, ends = max(row.depth or 0 for row in rows), []
+    for arm, line in fitted.items():
+        own = [row for row in rows if row.arm == arm]
+        axes.plot([row.depth for row in own], [row.median for row in own], ".", color=colour(arm), alpha=0.45)
+        axes.plot([0, deepest], [line(0), line(deepest)], color=colour(arm), linewidth=1, linestyle="--")
+        ends.append((line(deepest), f"{arm} (line: fit)", colour(arm)))
+    axes.set(xlabel=AXIS_LABELS["depth"], ylabel=_value_label(rows[0]), ylim=(0, None), xlim=(0, None))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+    axes.locator_params(axis="x", nbins=6)
+    label_line_ends(axes, ends)
+    return figure

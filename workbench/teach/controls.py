@@ -93,3 +93,21 @@ def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls:
     view.status.value = "&nbsp;"
     update()
     present(draw.__name__, [*parts, *view.widgets])
+
+
+def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable[[], object]], **controls: Any) -> None:
+    """A button for each action, which gets the controls' values. After each, `draw()` is shown anew."""
+    view, row = View(), []
+
+    def act(action: Callable[..., object]) -> None:
+        action(**{name: control.value for name, control in controls.items()})
+        view.show(draw())
+
+    for label, action in actions.items():
+        row.append(widgets.Button(description=label, layout={"width": "auto"}))
+        row[-1].on_click(lambda _, action=action: view.attempt(lambda: act(action)))
+        if guard.headless():  # nobody will click, and a broken button should fail the run
+            act(action)
+    view.status.value = "&nbsp;"
+    view.show(draw())
+    present(draw.__name__, [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"}), *view.widgets])

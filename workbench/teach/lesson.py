@@ -20,6 +20,7 @@ from workbench.measure.results import Chart, Results, Row, now, write_results
 from workbench.measure.timing import Arm, interleave
 from workbench.model.model import Model
 from workbench.model.sources import load
+from workbench.model.synth import NGRAM_SHAPE
 from workbench.teach import guard, style, views
 from workbench.teach.parameters import from_text, injected_names, size_list
 
@@ -82,6 +83,13 @@ class Lesson:
         changed_at = os.path.getmtime(self.source) if os.path.exists(self.source) else 0.0
         model = _load_once(self.source, self.weight_type, changed_at)
         return model if weight_type in (None, model.weight_type) else _load_once(self.source, weight_type, changed_at)
+
+    def load_with_ngrams(self) -> Model:
+        """The lesson's model if it embeds n-grams, and otherwise the synthetic one that does."""
+        if (model := self.load()).config.ngrams:
+            return model
+        print(f"{model.name} never asks for previous tokens, so the lookups are timed on synth:{NGRAM_SHAPE}.")
+        return _load_once(f"synth:{NGRAM_SHAPE}", self.weight_type, 0.0)
 
     def engine(self, model: Model, context: int, **options: Any) -> Engine:
         """An engine with the lesson's threads, whose kernels have run once."""

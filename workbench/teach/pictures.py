@@ -72,7 +72,10 @@ def causal_mask(cached: int, rows: int) -> Figure:
 def counts(named: dict[str, int], unit: str, title: str) -> Figure:
     """A bar for each count."""
     figure, axes = canvas(title, 1.2 + 0.22 * len(named))
-    axes.bar_label(axes.barh(list(named), list(named.values()), color=GREY), padding=3)
+    axes.bar_label(
+        axes.barh([name.removeprefix("scaled_dot_product_") for name in named], list(named.values()), color=GREY),
+        padding=3,
+    )
     axes.set(xlabel=unit, ylim=(len(named) - 0.4, -0.6))
     return figure
 
@@ -121,4 +124,15 @@ def request_time(cases: dict[str, tuple[float, float]], unit: str, title: str) -
     axes.barh(list(cases), decode, left=prefill, color=colour("decode"), label="decode")
     axes.set(xlabel=unit, ylim=(len(cases) - 0.4, -0.6))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+@styled
+def depths(by_request: list[int], context: int, title: str) -> Figure:
+    """How full the cache was at each request."""
+    figure, axes = canvas(title, 2.8)
+    axes.plot(range(1, len(by_request) + 1), by_request, color=BLUE)
+    axes.axhline(context, color=GREY, linewidth=0.8)
+    axes.set(xlabel="request", ylabel="tokens in the cache", ylim=(0, 1.08 * context))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     return figure

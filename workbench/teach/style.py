@@ -37,6 +37,13 @@ PHASES = {
     "eager": PURPLE,
     "graphs": RED,
     "padded": RED,
+    "index": BLUE,
+    "tight-scan": ORANGE,
+    "scan": RED,
+    "verify": RED,
+    "again": SKY,
+    "cached": GREEN,
+    "recomputed": GREY,
 }
 
 SETTINGS: Any = {
@@ -114,12 +121,12 @@ def caption(figure: Figure, machine: str) -> None:
             ]
             notes[-1] += f" ({'; '.join(filter(None, ran))})" if any(ran) else ""
             if (count := max(len(row.samples) for row in own)) > 1:
-                notes.append(f"Median and range of {count} rounds")
+                notes.append(f"Median, range; {count} rounds")
     disturbed = any(row.disturbed for row in rows)
     if disturbed:
         notes.append("DISTURBED: other work used the CPU meanwhile")
     if notes:
-        text = textwrap.fill(". ".join(notes) + ".", 122)
+        text = textwrap.fill(". ".join(notes) + ".", 126)
         figure.supxlabel(text, x=0.01, ha="left", fontsize=8, color=RED if disturbed else "#555555")
 
 
@@ -142,6 +149,6 @@ def size_axis(axes: Axes, sizes: Iterable[float], label: str) -> None:
         axes.set_xscale("log", base=2)
     else:
         axes.set_xscale("symlog", base=2, linthresh=ticks[1] if len(ticks) > 1 else 1, linscale=1)
-    axes.set_xticks(ticks, [number(tick) for tick in ticks])
+    axes.set_xticks(ticks, [f"{tick / 1000:.0f}k" if tick >= 10_000 else number(tick) for tick in ticks])
     axes.minorticks_off()
     axes.set_xlabel(label)
