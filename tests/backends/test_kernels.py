@@ -8,12 +8,13 @@ from workbench.backends.numba.operations import NumbaOperations, Rows
 from workbench.backends.numba.packing import Packer, padded
 from workbench.backends.protocol import Batch
 from workbench.model.config import Config
+from workbench.model.rope import Rope
 from workbench.model.tensors import WEIGHT_TYPES, from_floats
 
 
 def operations(rows, width=96, heads=2, kv_heads=1, head_size=16):
     config = Config(1, width, width, heads, kv_heads, head_size, vocab_size=1, context=rows)
-    ops = NumbaOperations(config, 0.9 ** np.arange(head_size // 2), rows, MOST_THREADS)
+    ops = NumbaOperations(config, Rope(0.9 ** np.arange(head_size // 2), np.ones(head_size // 2)), rows, MOST_THREADS)
     order, cells = np.arange(rows), np.random.default_rng(0).permutation(rows)
     ops.begin(
         Batch(order, order, cells, order, cells.astype(np.int32), np.stack([0 * order, order + 1], axis=1), 0 * order)
@@ -70,7 +71,7 @@ def test_attention(heads, kv_heads, size):
     ops.store_kv(0, rows_of(qkv.reshape(rows, -1)))
     got = ops.attend(0, rows_of(qkv.reshape(rows, -1))).values[:, : heads * size]
 
-    turned = (qkv.view(complex) * np.exp(1j * np.arange(rows)[:, None, None] * ops.frequencies)).view(float)
+    turned = (qkv.view(complex) * np.exp(1j * np.arange(rows)[:, None, None] * ops.rope.frequencies)).view(float)
     q, k, v = turned[:, :heads], turned[:, heads:-kv_heads], qkv[:, -kv_heads:]
     k, v = (part.astype(np.float16).repeat(heads // kv_heads, axis=1) for part in (k, v))
     weights = np.tril(np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(size)))

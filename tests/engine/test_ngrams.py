@@ -74,8 +74,8 @@ def test_a_false_answer_changes_the_logits(asking, monkeypatch, backend):
 def test_verify_raises_on_a_corrupt_index(asking, capsys):
     engine = wb.Engine(asking, lookup="verify")
     engine.prefill([5, 6, 7])
-    engine.cache.of(0)[2] = engine.cache.of(0)[1]
-    with pytest.raises(wb.WorkbenchError, match=r"scan gives \[6, 7\] and the index \[6, 6\]"):
+    engine.cache.of(0)[1] = engine.cache.of(0)[0]
+    with pytest.raises(wb.WorkbenchError, match=r"scan gives \[6, 7\] and the index \[5, 7\]"):
         engine.decode(8)
     assert "2 calls, 1 mismatches" in capsys.readouterr().err
 

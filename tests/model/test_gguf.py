@@ -44,6 +44,7 @@ def test_a_damaged_file_is_named_for_what_it_is(odd_file, tmp_path, change, caus
         ({"llama.attention.head_count_kv": 4}, {}, "divide evenly"),
         ({"llama.expert_count": 8}, {}, "mixture of experts"),
         ({"llama.rope.scaling.type": "novel"}, {}, "'novel' RoPE scaling"),
+        ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, {}, "RoPE setting llama.rope.scaling.yarn_log"),
         ({"tokenizer.ggml.eos_token_id": 9999}, {}, "eos_token_id"),
         ({}, {"blk.1.ffn_up.weight": None}, "lacks the tensor blk.1.ffn_up.weight"),
         ({}, {"blk.0.attn_k.weight": np.zeros((47, 96), np.float32)}, r"attn_k.weight has shape \(47, 96\)"),

@@ -1,11 +1,14 @@
+import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import gguf
+import numpy as np
 import pytest
 
 import workbench as wb
 from tests.hf_models import save_random_model
-from tests.support import python
+from tests.support import python, random_model
 from workbench.model.synth import SHAPES, synthesize
 from workbench.model.tensors import Type
 
@@ -76,3 +79,24 @@ def test_synth_follows_its_seed(tmp_path):
 
 def test_the_named_shape_is_the_real_models():
     assert SHAPES["smollm2-135m"].tensor_shapes() == wb.load().config.tensor_shapes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("tinyllama-1.1b", 1.1),
+        ("llama-3.2-1b", 1.24),
+        ("mistral-7b", 7.24),
+        ("qwen2.5-0.5b", 0.49),
+        ("qwen3-0.6b", 0.6),
+        ("deepseek-r1-distill-qwen-1.5b", 1.78),
+        ("phi-3-mini", 3.82),
+        ("granite-3.1-2b", 2.53),
+    ],
+)
+def test_named_shapes_have_their_models_sizes_and_run(tmp_path_factory, shape, billions):
+    assert round(sum(map(math.prod, SHAPES[shape].tensor_shapes().values())) / 1e9, 2) == billions
+    small = replace(SHAPES[shape], layers=1, width=64, ffn_width=64, vocab_size=512)
+    model = random_model(tmp_path_factory, small)
+    assert model.config.tensor_shapes() == small.tensor_shapes() and model.config.window == small.window
+    assert np.isfinite(wb.Engine(model, context=4).prefill([1, 2])).all()

@@ -4,7 +4,7 @@ import workbench as wb
 from tests.support import VOCABULARIES
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "refact"])
+@pytest.mark.parametrize("name", ["gpt-2", "refact", "llama-spm", "phi-3"])
 def test_llama_cpp_vocabulary_cases(name):
     path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
     if not path.exists():

@@ -34,7 +34,7 @@ class Operations(Protocol):
     """Activations are (rows, values) in the backend's own form. One is valid until the next layer makes its like."""
 
     def embed(self, table: Any) -> Any:
-        """Each token's row of the embedding table."""
+        """Each token's row of the embedding table, times the config's embedding_scale."""
 
     def add_ngrams(self, x: Any, table: Any) -> Any:
         """x plus each row's n-gram rows of the table, side by side."""
@@ -43,7 +43,10 @@ class Operations(Protocol):
         """weight * x / sqrt(mean(x²) + eps), row by row."""
 
     def matmul(self, x: Any, matrix: Any, add: Any = None) -> Any:
-        """x @ matrix.T, plus `add`, which may be overwritten."""
+        """x @ matrix.T + its bias. With `add`, which may be overwritten: add + the config's residual_scale × that."""
+
+    def norm_heads(self, qkv: Any, weight: Any) -> Any:
+        """`norm` for each head of Q and of K."""
 
     def store_kv(self, layer: int, qkv: Any) -> None:
         """Rotate each row's K by its position, and write K and V to the row's cell."""

@@ -13,6 +13,8 @@ def forward(ops: Operations, weights: Weights[Any]) -> Any:
         x = ops.add_ngrams(x, weights.ngram_table)
     for index, layer in enumerate(weights.layers):
         qkv = ops.matmul(ops.norm(x, layer.attn_norm), layer.qkv)
+        if layer.qk_norm is not None:
+            qkv = ops.norm_heads(qkv, layer.qk_norm)
         ops.store_kv(index, qkv)
         x = ops.matmul(ops.attend(index, qkv), layer.attn_out, add=x)
         gate_up = ops.matmul(ops.norm(x, layer.ffn_norm), layer.gate_up)

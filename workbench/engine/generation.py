@@ -37,7 +37,7 @@ class Generation:
         self.keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
         self.engine, self.sampler, self.mode, self.batch_size, self.reuse = engine, sampler, mode, batch_size, reuse
         self.cells, self.index = engine.cache, engine.cache.index[self.seq]
-        self._check_room()
+        self.reused = self._check_room()  # tokens of the prompt that need no prefill
 
     def __iter__(self) -> Iterator[int]:
         yield from self._tokens()

@@ -112,7 +112,7 @@ class Transformers:
         torch.set_num_threads(setup.threads)
         torch.set_grad_enabled(False)
         self.version, self.features = transformers.__version__, f"torch {torch.__version__}, float32"
-        self.model, self.tensor = transformers_twin(load(setup.path)), torch.tensor
+        self.model, self.tensor = transformers_twin(load(setup.path), setup.context), torch.tensor
         self.cache, self.batch_size = transformers.DynamicCache(), setup.batch_size
 
     def prefill(self, tokens: list[int]) -> None:

@@ -33,7 +33,7 @@ CUDA_TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
 
 def _against_transformers(engine: Engine, tokens: int, repeats: int) -> Iterator[Row]:
     """Both generate greedily from a prompt of one token, so every step is a decode step."""
-    twin = transformers_twin(engine.model, engine.device, PRECISION[torch.device(engine.device).type])
+    twin = transformers_twin(engine.model, engine.context, engine.device, PRECISION[torch.device(engine.device).type])
     prompt, sizes = (
         torch.ones((1, 1), dtype=torch.long, device=engine.device),
         conditions(engine, generated_tokens=tokens),

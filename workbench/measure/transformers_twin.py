@@ -2,40 +2,52 @@
 
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 import transformers
 
+from workbench.errors import WorkbenchError
+from workbench.model.convert import gguf_name, reordered_heads
+from workbench.model.hf_config import GRANITE_NAMES, NAMES
 from workbench.model.model import Model
+from workbench.model.rope import adjacent_order
 
 
-def transformers_twin(model: Model, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Any:
+def _settings(model: Model) -> Any:
     config = model.config
-    settings = transformers.AutoConfig.for_model(
-        config.architecture,
-        num_hidden_layers=config.layers,
-        hidden_size=config.width,
-        intermediate_size=config.ffn_width,
-        num_attention_heads=config.heads,
+    if not config.family.model_types or config.ngrams:
+        raise WorkbenchError(f"transformers has no model like {model.name}.")
+    kind = "mistral" if config.architecture == "llama" and config.window else config.family.model_types[0]
+    names = NAMES | (GRANITE_NAMES if kind == "granite" else {})
+    values = {name: getattr(config, field) for field, name in names.items()}
+    if kind == "granite":
+        values["attention_multiplier"] = config.attention_scale
+    if config.window:
+        values |= {"sliding_window": config.window, "use_sliding_window": True, "max_window_layers": 0}
+    return transformers.AutoConfig.for_model(
+        kind,
+        **values,
         num_key_value_heads=config.kv_heads,
         head_dim=config.head_size,
-        vocab_size=config.vocab_size,
-        max_position_embeddings=config.context,
-        rms_norm_eps=config.norm_eps,
+        partial_rotary_factor=config.rotated / config.head_size,
+        attention_bias="blk.0.attn_q.bias" in model.tensors,
+        mlp_bias="blk.0.ffn_up.bias" in model.tensors,
         tie_word_embeddings=config.tied,
-        bos_token_id=None,
-        eos_token_id=None,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     )
+
+
+def transformers_twin(model: Model, context: int, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Any:
+    config, rope = model.config, model.rope(context)
     with torch.device("meta"):  # random weights would only be overwritten
-        twin = transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype)
+        twin = transformers.AutoModelForCausalLM.from_config(_settings(model), dtype=dtype)
     twin.to_empty(device=device).tie_weights()
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for hf_name, parameter in twin.named_parameters():
-        name = names.get_name(hf_name, try_suffixes=(".weight", ".bias")) or hf_name
-        values = model.tensors[name].floats()
-        if ".attn_q." in name or ".attn_k." in name:  # from adjacent pairs back to halves
-            values = values.reshape(-1, config.head_size // 2, 2, values[0].size).swapaxes(1, 2).reshape(values.shape)
-        parameter.data.copy_(torch.from_numpy(np.ascontiguousarray(values)))
-    twin.model.rotary_emb.inv_freq = torch.tensor(model.rope_frequencies(), dtype=torch.float32, device=device)
+        tensor = model.tensors.get(name := gguf_name(config, hf_name))
+        if tensor and (heads := reordered_heads(config, name)):  # from adjacent pairs back to halves
+            tensor = tensor.reordered(np.argsort(adjacent_order(config, heads, tensor.shape[0])))
+        parameter.data.copy_(torch.tensor(tensor.floats() if tensor else 0))
+    rotary = twin.model.rotary_emb
+    rotary.inv_freq = torch.tensor(rope.frequencies[: config.rotated // 2], dtype=torch.float32, device=device)
+    rotary.attention_scaling = float(rope.gains[0])
     return twin.eval()

@@ -14,36 +14,50 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + place): byte for place, byte in enumerate(_OTHERS)}
 
-_LLAMA3_PIECES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_WORDS = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
+
+
+def _cased_words(ending: str = "") -> str:
+    """Capitals and then small letters, so that camelCase splits."""
+    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+
+
+def _pieces(words: str, digits: int, trailing: str = "") -> tuple[str]:
+    """Words, short runs of digits, runs of other signs with the breaks after them, and whitespace."""
+    return (words + rf"|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
 
 
 @dataclass(frozen=True)
 class SplitRule:
     """How text is cut into pieces, inside which merges happen."""
 
-    pattern: str | None = None  # None: GPT-2's, which the library has built in
-    single_digits: bool = False
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
     whole_piece_first: bool = False  # a piece that is a token already skips the merges
     add_bos: bool = False  # when the file does not say
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
-        stages: list[pre_tokenizers.PreTokenizer] = []
-        if self.single_digits:
-            stages.append(pre_tokenizers.Digits(individual_digits=True))
-        if self.pattern:
-            stages.append(pre_tokenizers.Split(tokenizers.Regex(self.pattern), "isolated"))
-        stages.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not self.pattern))
-        return pre_tokenizers.Sequence(stages)
+        cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-# By the value of `tokenizer.ggml.pre`.
+# By the value of `tokenizer.ggml.pre`. `convert` writes the first name of a rule.
 SPLIT_RULES = {
-    "gpt-2": SplitRule(),
-    **dict.fromkeys(["smollm", "refact", "starcoder"], SplitRule(single_digits=True)),
-    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], SplitRule(_LLAMA3_PIECES, False, True, True)),
+    name: rule
+    for names, rule in {
+        "gpt-2": SplitRule((_GPT2 + r"|\s+",)),
+        "smollm refact starcoder": SplitRule((r"\p{N}", _GPT2 + r"|\s+")),
+        "llama-bpe llama3 llama-v3": SplitRule(_pieces(_WORDS, 3), whole_piece_first=True, add_bos=True),
+        "dbrx smaug-bpe": SplitRule(_pieces(_WORDS, 3)),
+        "qwen2 deepseek-r1-qwen": SplitRule(_pieces(_WORDS, 1)),
+        "tekken": SplitRule(_pieces(_cased_words(), 1, "/"), whole_piece_first=True, add_bos=True),
+        "gpt-4o": SplitRule(_pieces(_cased_words(f"(?i:{_ENDINGS})?"), 3, "/")),
+        "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    }.items()
+    for name in names.split()
 }
 
 
@@ -61,9 +75,8 @@ def spelled_bytes(spelling: str) -> bytes:
     return b"".join(bytes([BYTE_OF[char]]) if char in BYTE_OF else char.encode() for char in spelling)
 
 
-def encoder(file: GGUFFile, spellings: list[str], rule: SplitRule) -> Callable[[str], list[int]]:
+def encoder(file: GGUFFile, vocabulary: dict[str, int], rule: SplitRule) -> Callable[[str], list[int]]:
     """A function from plain text to token ids."""
-    vocabulary = {spelling: token for token, spelling in enumerate(spellings)}
     pairs = (merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str))
     merges = [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
     library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule.whole_piece_first))

@@ -3,33 +3,13 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from workbench.errors import WorkbenchError, real_number, whole_number
-from workbench.model.gguf_reader import REQUIRED, GGUFFile
+from workbench.model.families import FAMILIES, Family
 from workbench.model.ngrams import NGrams
 
-ARCHITECTURES = ("llama", "workbench-ngram")
-
-# Field of `Config` -> its GGUF key, after the architecture's prefix.
-KEYS = {
-    "layers": "block_count",
-    "width": "embedding_length",
-    "ffn_width": "feed_forward_length",
-    "heads": "attention.head_count",
-    "kv_heads": "attention.head_count_kv",
-    "head_size": "attention.key_length",
-    "context": "context_length",
-    "norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_base": "rope.freq_base",
-}
-# Fields that are 0 when the file lacks their key.
-OPTIONAL_KEYS = {
-    "window": "attention.sliding_window",
-    "ngram_size": "ngram.size",
-    "ngram_heads": "ngram.heads_per_order",
-    "ngram_rows": "ngram.rows_per_head",
-}
+Shapes = dict[str, tuple[int, ...]]
+ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 
 @dataclass(frozen=True)
@@ -44,117 +24,97 @@ class Config:
     head_size: int
     vocab_size: int
     context: int  # the longest sequence that the model was trained on
-    norm_eps: float = 1e-5
-    rope_base: float = 10000.0
-    rope_scale: float = 1.0  # linear scaling: positions are divided by it
+    architecture: str = "llama"
     tied: bool = False  # the embedding table doubles as the output matrix
+    norm_eps: float = 1e-5
     window: int = 0  # a token sees only this many positions, its own included; 0 is all
+
+    rope_base: float = 10000.0
+    unrotated: int = 0  # values at the end of each head that RoPE leaves alone
+    rope_scale: float = 1.0  # positions are divided by it
+    yarn: bool = False  # ... but only for the slow pairs
+    rope_gain: float = 1.0  # multiplies the rotated values of Q and K
+    original_context: int = 0  # before the context was stretched; 0 if it never was
+
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what a layer adds
+    logit_divisor: float = 1.0
+    score_scale: float = 0.0  # 0 is the usual 1 / sqrt(head_size)
+
     ngram_size: int = 0  # with 2 or more, the model embeds n-grams: see `NGrams`
     ngram_heads: int = 0
     ngram_rows: int = 0
-    architecture: str = "llama"
 
     def __post_init__(self) -> None:
-        whole_number("The model's number of layers", self.layers, 1, 4096)
-        for name in ("width", "ffn_width", "heads", "kv_heads", "head_size", "vocab_size", "context"):
-            whole_number(f"The model's {name}", getattr(self, name), 1, 2**31 - 1)
-        real_number("The model's norm_eps", self.norm_eps, 0)
-        real_number("The model's rope_base", self.rope_base, 1)
-        real_number("The model's rope_scale", self.rope_scale, 1e-6)
-        whole_number("The model's window", self.window, 0, 2**31 - 1)
+        sizes = ("width", "ffn_width", "heads", "kv_heads", "head_size", "vocab_size", "context")
+        limits = {"layers": (1, 4096)} | dict.fromkeys(sizes, (1, 2**31 - 1))
+        limits |= dict.fromkeys(("window", "unrotated", "original_context"), (0, 2**31 - 1))
         if self.ngram_size:
-            for name, low, high in (("ngram_size", 2, 8), ("ngram_heads", 1, 16), ("ngram_rows", 2, 10**8)):
-                whole_number(f"The model's {name}", getattr(self, name), low, high)
-            if self.width % ((self.ngram_size - 1) * self.ngram_heads):
-                raise WorkbenchError(f"The model's n-gram heads do not divide its width of {self.width}.")
-        if self.heads % self.kv_heads or self.head_size % 2:
+            limits |= {"ngram_size": (2, 8), "ngram_heads": (1, 16), "ngram_rows": (2, 10**8)}
+        for name, (low, high) in limits.items():
+            whole_number(f"The model's {name}", getattr(self, name), low, high)
+        scales = ("rope_scale", "rope_gain", "embedding_scale", "residual_scale", "logit_divisor")
+        for name, least in ({"norm_eps": 0, "score_scale": 0, "rope_base": 2} | dict.fromkeys(scales, 1e-6)).items():
+            real_number(f"The model's {name}", getattr(self, name), least)
+        if self.heads % self.kv_heads or self.head_size % 2 or self.rotated % 2 or self.rotated < 0:
             raise WorkbenchError(
-                f"The model has {self.heads} heads of size {self.head_size} over {self.kv_heads} key/value heads. "
-                "The size must be even, and the heads must divide evenly."
+                f"The model has {self.heads} heads of size {self.head_size} ({self.rotated} rotated) over "
+                f"{self.kv_heads} key/value heads. The sizes must be even, and the heads must divide evenly."
             )
+        if self.ngrams and self.width % self.ngrams.heads:
+            raise WorkbenchError(f"The model's n-gram heads do not divide its width of {self.width}.")
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.architecture]
 
     @functools.cached_property
     def ngrams(self) -> NGrams | None:
         return NGrams(self.ngram_size, self.ngram_heads, self.ngram_rows, self.vocab_size) if self.ngram_size else None
 
     @property
+    def rotated(self) -> int:
+        return self.head_size - self.unrotated
+
+    @property
     def attention_scale(self) -> float:
-        return 1 / math.sqrt(self.head_size)
+        return self.score_scale or 1 / math.sqrt(self.head_size)
 
     @property
     def kv_values_per_token(self) -> int:
         """The K and V values that one cell holds, over all layers."""
         return 2 * self.layers * self.kv_heads * self.head_size
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that a model of this shape must have, by GGUF name."""
-        width, q_width, kv_width = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "attn_norm": (width,),
-            "attn_q": (q_width, width),
-            "attn_k": (kv_width, width),
-            "attn_v": (kv_width, width),
-            "attn_output": (width, q_width),
-            "ffn_norm": (width,),
-            "ffn_gate": (self.ffn_width, width),
-            "ffn_up": (self.ffn_width, width),
-            "ffn_down": (width, self.ffn_width),
+    def layer_matrices(self) -> Shapes:
+        """The (outputs, inputs) of each matrix in a layer."""
+        width, ffn, q, kv = self.width, self.ffn_width, self.heads * self.head_size, self.kv_heads * self.head_size
+        if self.family.fused:
+            rows = {"attn_qkv": q + 2 * kv, "ffn_up": 2 * ffn}
+        else:
+            rows = {"attn_q": q, "attn_k": kv, "attn_v": kv, "ffn_gate": ffn, "ffn_up": ffn}
+        return {name: (count, width) for name, count in rows.items()} | {
+            "attn_output": (width, q),
+            "ffn_down": (width, ffn),
         }
-        shapes: dict[str, tuple[int, ...]] = {"token_embd": (self.vocab_size, width), "output_norm": (width,)}
-        shapes |= {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
+
+    def _in_every_layer(self, shapes: Shapes) -> Shapes:
+        return {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in shapes.items()}
+
+    def tensor_shapes(self) -> Shapes:
+        """Every tensor that a model of this shape must have, by GGUF name."""
+        matrices = self.layer_matrices()
+        layer = matrices | dict.fromkeys(("attn_norm", "ffn_norm"), (self.width,))
+        shapes: Shapes = {"token_embd": (self.vocab_size, self.width), "output_norm": (self.width,)}
+        if self.family.qk_norm:
+            layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (self.head_size,))
         if not self.tied:
-            shapes["output"] = (self.vocab_size, width)
+            shapes["output"] = shapes["token_embd"]
         if self.ngrams:
-            shapes["ngram_embd"] = (int(self.ngrams.primes.sum()), width // self.ngrams.heads)
-        return {f"{name}.weight": shape for name, shape in shapes.items()}
+            shapes["ngram_embd"] = (int(self.ngrams.primes.sum()), self.width // self.ngrams.heads)
+        biases = self._in_every_layer({f"{name}.bias": matrices[name][:1] for name in self.family.biased})
+        return {f"{name}.weight": shape for name, shape in (shapes | self._in_every_layer(layer)).items()} | biases
 
-    def metadata(self) -> dict[str, Any]:
-        """The GGUF keys that `read_config` turns back into this config."""
-        keys = {key: getattr(self, field) for field, key in KEYS.items()}
-        keys |= {key: value for field, key in OPTIONAL_KEYS.items() if (value := getattr(self, field))}
-        keys |= {"attention.value_length": self.head_size, "rope.dimension_count": self.head_size}
-        if self.rope_scale != 1:
-            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope_scale}
-        prefixed = {f"{self.architecture}.{key}": value for key, value in keys.items()}
-        return {"general.architecture": self.architecture, **prefixed}
-
-
-def read_config(file: GGUFFile) -> Config:
-    """The config of a GGUF file. Whatever the engine cannot honour is refused, never ignored."""
-    architecture = file.get("general.architecture", str)
-
-    def get(key: str, kind: type, default: Any = REQUIRED) -> Any:
-        return file.get(f"{architecture}.{KEYS.get(key, key)}", kind, default)
-
-    def refuse(what: str) -> WorkbenchError:
-        return WorkbenchError(f"{file.path} uses {what}, which the engine does not run. See docs/models.md.")
-
-    if architecture not in ARCHITECTURES:
-        raise refuse(f"the architecture {architecture!r}")
-    heads, width = get("heads", int), get("width", int)
-    head_size = get("head_size", int, width // max(heads, 1))
-    if get("expert_count", int, 0):
-        raise refuse("a mixture of experts")
-    if {get("attention.value_length", int, head_size), get("rope.dimension_count", int, head_size)} != {head_size}:
-        raise refuse("value heads or a rotated part of another size than its key heads")
-    if (scaling := get("rope.scaling.type", str, "linear")) not in ("none", "linear"):
-        raise refuse(f"{scaling!r} RoPE scaling")
-    if get("rope.scaling.attn_factor", float, 1.0) != 1:
-        raise refuse("a RoPE attention factor")
-    factor = get("rope.scaling.factor", float, get("rope.scale_linear", float, 1.0))
-    return Config(
-        layers=get("layers", int),
-        width=width,
-        ffn_width=get("ffn_width", int),
-        heads=heads,
-        kv_heads=get("kv_heads", int, heads),
-        head_size=head_size,
-        vocab_size=len(file.get_list("tokenizer.ggml.tokens", str)),
-        context=get("context", int),
-        norm_eps=get("norm_eps", float),
-        rope_base=get("rope_base", float, 10000.0),
-        rope_scale=factor if factor and scaling == "linear" else 1.0,
-        tied="output.weight" not in file.tensors,
-        architecture=architecture,
-        **{field: get(key, int, 0) for field, key in OPTIONAL_KEYS.items()},
-    )
+    def optional_shapes(self) -> Shapes:
+        """The tensors that it may have besides."""
+        biases = {f"{name}.bias": shape[:1] for name, shape in self.layer_matrices().items()}
+        return self._in_every_layer(biases) | dict.fromkeys(ROPE_FACTORS, (self.rotated // 2,))

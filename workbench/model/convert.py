@@ -1,65 +1,24 @@
 """Convert a Hugging Face folder (config.json, safetensors, tokenizer.json) to GGUF."""
 
+import functools
 import json
-import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import gguf
-import numpy as np
 import safetensors
 
 from workbench.errors import WorkbenchError
 from workbench.model.config import Config
+from workbench.model.config_keys import config_keys
 from workbench.model.gguf_writer import write_gguf
+from workbench.model.hf_config import read_hf_config
 from workbench.model.hf_tokenizer import read_json, tokenizer_metadata
-from workbench.model.model import ROPE_FACTORS, check_tensors
+from workbench.model.model import check_tensors
+from workbench.model.rope import adjacent_order
 from workbench.model.storage import Storage
-from workbench.model.tensors import Bytes, Tensor, Type, from_floats
-
-
-def _rope_settings(hf: dict[str, Any]) -> dict[str, Any]:
-    """One dict for the old and the new layout of config.json."""
-    rope = {"rope_theta": hf.get("rope_theta", 10000.0), **(hf.get("rope_parameters") or hf.get("rope_scaling") or {})}
-    return {"rope_type": rope.get("type", "default"), **rope}
-
-
-def _config(folder: Path, hf: dict[str, Any]) -> Config:
-    rope = _rope_settings(hf)
-    for what, value, known in [
-        ("model_type", hf.get("model_type"), ["llama"]),
-        ("hidden_act", hf.get("hidden_act", "silu"), ["silu"]),
-        ("RoPE scaling", rope["rope_type"], ["default", "linear", "llama3"]),
-    ]:
-        if value not in known:
-            raise WorkbenchError(f"{folder} has {what} {value!r}; the engine runs {', '.join(known)}.")
-    try:
-        heads = hf["num_attention_heads"]
-        return Config(
-            layers=hf["num_hidden_layers"],
-            width=hf["hidden_size"],
-            ffn_width=hf["intermediate_size"],
-            heads=heads,
-            kv_heads=hf.get("num_key_value_heads") or heads,
-            head_size=hf.get("head_dim") or hf["hidden_size"] // heads,
-            vocab_size=hf["vocab_size"],
-            context=hf["max_position_embeddings"],
-            norm_eps=float(hf["rms_norm_eps"]),
-            rope_base=float(rope["rope_theta"]),
-            rope_scale=float(rope["factor"]) if rope["rope_type"] == "linear" else 1.0,
-            tied=hf.get("tie_word_embeddings", False),
-        )
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise WorkbenchError(f"{folder / 'config.json'} has a missing or unusable value: {error}.") from error
-
-
-def llama3_rope_factors(config: Config, rope: dict[str, Any]) -> Tensor:
-    """Llama 3.1 and later slow down the pairs whose wavelength exceeds the context of their first training."""
-    wavelengths = 2 * math.pi * config.rope_base ** (np.arange(0, config.head_size, 2) / config.head_size)
-    low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
-    kept = np.clip((rope.get("original_max_position_embeddings", 8192) / wavelengths - low) / (high - low), 0, 1)
-    return from_floats(ROPE_FACTORS, 1 / (kept + (1 - kept) / rope.get("factor", 8.0)))
+from workbench.model.tensors import Tensor, Type
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -82,38 +41,39 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _adjacent_pairs(tensor: Tensor, head_size: int) -> Tensor:
-    """Hugging Face rotates value i of a head with value i + head_size/2. GGUF puts the two side by side."""
-    order = np.arange(tensor.rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
-
-    def read(start: int, stop: int) -> Bytes:
-        rows = order[start:stop]
-        return tensor.read(rows.min(), rows.max() + 1)[rows - rows.min()]
-
-    return replace(tensor, read=read)
+@functools.cache
+def _name_map(architecture: str, layers: int) -> gguf.TensorNameMap:
+    (known,) = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(known, layers)
 
 
-def _tensors(folder: Path, config: Config) -> dict[str, Tensor]:
+def gguf_name(config: Config, hf_name: str) -> str:
+    return _name_map(config.architecture, config.layers).get_name(hf_name, try_suffixes=(".weight", ".bias")) or hf_name
+
+
+def reordered_heads(config: Config, name: str) -> int:
+    """Hugging Face always pairs halves for RoPE. These many heads of a tensor are in another order in GGUF."""
+    heads = {"attn_q": config.heads, "attn_k": config.kv_heads}.get(name.split(".")[-2], 0)
+    return 0 if config.family.halves else heads
+
+
+def _tensors(folder: Path, config: Config, rope_factors: list[Tensor]) -> Iterator[Tensor]:
     index = read_json(folder / "model.safetensors.index.json", required=False)
-    files = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    tensors = {}
-    for file in files:
+    tensors = {tensor.name: tensor for tensor in rope_factors}
+    for file in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
         for hf_name, tensor in _read_safetensors(folder / file).items():
-            name = names.get_name(hf_name, try_suffixes=(".weight", ".bias")) or hf_name
-            tensors[name] = replace(tensor, name=name)
+            tensors[gguf_name(config, hf_name)] = replace(tensor, name=gguf_name(config, hf_name))
     if config.tied:
         tensors.pop("output.weight", None)
     check_tensors(folder, config, tensors)
-    rotated = ("attn_q.weight", "attn_k.weight")
-    return {name: _adjacent_pairs(t, config.head_size) if name.endswith(rotated) else t for name, t in tensors.items()}
+    for name, tensor in tensors.items():
+        heads = reordered_heads(config, name)
+        yield tensor.reordered(adjacent_order(config, heads, tensor.shape[0])) if heads else tensor
 
 
 def convert_folder(folder: Path, name: str, kind: Type, output: Path) -> None:
     """Write the model in `folder` to `output`, with matrices of type `kind`."""
     hf = read_json(folder / "config.json")
-    config = _config(folder, hf)
-    tensors = list(_tensors(folder, config).values())
-    if (rope := _rope_settings(hf))["rope_type"] == "llama3":
-        tensors.append(llama3_rope_factors(config, rope))
-    write_gguf(output, {**config.metadata(), "general.name": name, **tokenizer_metadata(folder, hf)}, tensors, kind)
+    config, rope_factors = read_hf_config(folder, hf)
+    tensors = list(_tensors(folder, config, rope_factors))
+    write_gguf(output, {**config_keys(config), "general.name": name, **tokenizer_metadata(folder, hf)}, tensors, kind)

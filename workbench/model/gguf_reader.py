@@ -20,7 +20,7 @@ from workbench.model.tensors import Tensor, Type
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 MAX_RECORDS = 1 << 16  # keys, and tensors
-MAX_ELEMENTS = 1 << 22  # of all arrays together
+MAX_ELEMENTS = 1 << 21  # of all arrays together
 MAX_HEADER_BYTES = 1 << 26
 REQUIRED: Any = object()
 

@@ -5,26 +5,28 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from tqdm import tqdm
 
 from workbench.errors import WorkbenchError
-from workbench.model.config import Config, read_config
+from workbench.files import announce
+from workbench.hardware import memory_bytes, size_text
+from workbench.model.config import Config
+from workbench.model.config_keys import read_config
 from workbench.model.gguf_reader import GGUFFile
-from workbench.model.tensors import WEIGHT_TYPES, Tensor, Type
+from workbench.model.rope import Rope, make_rope
+from workbench.model.tensors import WEIGHT_TYPES, Tensor, Type, decodable
 from workbench.model.tokenizer import Tokenizer
 from workbench.model.weights import Weights, arrange
 
 T = TypeVar("T")
-ROPE_FACTORS = "rope_freqs.weight"
 
 
 def check_tensors(source: object, config: Config, tensors: dict[str, Tensor]) -> None:
     """Every tensor must be expected, present and of the right shape: the kernels trust the config."""
     shapes = config.tensor_shapes()
     if missing := [name for name in shapes if name not in tensors]:
-        raise WorkbenchError(f"{source} lacks the tensor {missing[0]}. It must hold a whole model, in one file.")
-    shapes[ROPE_FACTORS] = (config.head_size // 2,)
+        raise WorkbenchError(f"{source} lacks the tensor {missing[0]}, so it is not a whole model.")
+    shapes |= config.optional_shapes()
     for name, tensor in tensors.items():
         if name not in shapes:
             raise WorkbenchError(f"{source} has the tensor {name}, which the engine does not use. See docs/models.md.")
@@ -33,10 +35,19 @@ def check_tensors(source: object, config: Config, tensors: dict[str, Tensor]) ->
                 f"{source}: tensor {name} has shape {tensor.shape}, but the config implies {shapes[name]}. "
                 "Convert the model again."
             )
-        if tensor.kind not in WEIGHT_TYPES.values():
+        if not decodable(tensor.kind):
             raise WorkbenchError(
-                f"{source}: tensor {name} has type {tensor.kind.name}. Use a file in F32, F16, BF16 or Q8_0."
+                f"{source}: tensor {name} has type {tensor.kind.name}, which the gguf package cannot decode. "
+                "Use another quantisation, such as Q8_0 or Q4_K_M."
             )
+
+
+def check_fits(source: object, size: int) -> None:
+    if size > memory_bytes():
+        raise WorkbenchError(
+            f"{source} needs {size_text(size)} for its weights, and this machine has {size_text(memory_bytes())}. "
+            "Use a smaller model, or Q8_0 weights: narrower types are widened to that."
+        )
 
 
 class Model:
@@ -47,14 +58,22 @@ class Model:
         self.name: str = file.get("general.name", str, file.path.stem)
         self.config = read_config(file)
         check_tensors(file.path, self.config, file.tensors)
+        foreign = {tensor.kind for tensor in file.tensors.values()} - set(WEIGHT_TYPES.values())
+
+        def as_run(tensor: Tensor) -> Tensor:
+            own = Type.Q8_0 if tensor.kind in foreign else tensor.kind
+            return tensor.converted(own if kind is None else kind) if len(tensor.shape) == 2 else tensor
+
+        self.tensors = {name: as_run(tensor) for name, tensor in file.tensors.items()}
+        check_fits(file.path, self.nbytes)
         self.tokenizer = Tokenizer(file)
-        self.tensors = {
-            name: tensor.converted(kind) if kind is not None and len(tensor.shape) == 2 else tensor
-            for name, tensor in file.tensors.items()
-        }
         self.weights = arrange(self.config, self.tensors)
         self._packed: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
+        if foreign:
+            names = ", ".join(sorted(other.name for other in foreign))
+            target = (Type.Q8_0 if kind is None else kind).name
+            announce(f"{self.name}: {names} weights are converted to {target} and will take {size_text(self.nbytes)}.")
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.parameters / 1e6:,.1f}M parameters in {self.weight_type}>"
@@ -69,17 +88,14 @@ class Model:
 
     @property
     def weight_type(self) -> str:
-        """The type that most of the weights have, such as "f16"."""
+        """The type that most of the weights run in, such as "f16"."""
         counts: Counter[Type] = Counter()
         for tensor in self.tensors.values():
             counts[tensor.kind] += tensor.size
         return counts.most_common(1)[0][0].name.lower()
 
-    def rope_frequencies(self) -> NDArray[np.float64]:
-        """Radians per position for each pair of values in a head: (head_size / 2,)."""
-        config = self.config
-        factors = self.tensors[ROPE_FACTORS].floats() if ROPE_FACTORS in self.tensors else 1.0
-        return config.rope_base ** (-np.arange(0, config.head_size, 2) / config.head_size) / factors / config.rope_scale
+    def rope(self, context: int) -> Rope:
+        return make_rope(self.config, self.tensors, context)
 
     def is_packed(self, key: Hashable) -> bool:
         return key in self._packed
@@ -88,5 +104,8 @@ class Model:
         """The weights in one backend's layout, made on the first call with this `key`."""
         with self._lock:
             if key not in self._packed:
-                self._packed[key] = self.weights.map(pack)
+                with tqdm(total=self.nbytes, desc="Loading", unit="B", unit_scale=True, delay=3) as progress:
+                    self._packed[key] = self.weights.map(
+                        lambda tensor: (pack(tensor), progress.update(tensor.nbytes))[0]
+                    )
             return self._packed[key]

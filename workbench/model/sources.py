@@ -7,17 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from workbench.errors import WorkbenchError, one_of
-from workbench.files import announce, cache_folder, cache_lock
+from workbench.files import cache_folder, cache_lock
+from workbench.model import hub
 from workbench.model.convert import convert_folder
-from workbench.model.gguf_reader import read_gguf
+from workbench.model.gguf_split import read_all_parts
 from workbench.model.model import Model
-from workbench.model.synth import SHAPES, synthesize
+from workbench.model.synth import SHAPES, sliced, synthesize, write_random_model
 from workbench.model.tensors import Type, weight_type_named
 from workbench.model.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYNTH = "synth:"
-HUB_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "model*.safetensors*"]
 
 Source = str | os.PathLike[str]
 
@@ -31,28 +31,10 @@ def _is_hub_id(source: Source) -> bool:
     )
 
 
-def _download(repo: str) -> Path:
-    import huggingface_hub  # slow to import, and a cached model does not need it
-
-    announce(f"Fetching {repo} from Hugging Face.")
-    try:
-        folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=HUB_FILES))
-        if not any(folder.glob("*.safetensors")):
-            raise FileNotFoundError("found no safetensors weights")
-    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise WorkbenchError(
-            f"Cannot fetch {repo}, and it is not in the cache: {reason}\n"
-            'Check the name and the network, or name a local file: wb.load("model.gguf"), '
-            "`workbench generate -m model.gguf` or `workbench run -p model model.gguf`."
-        ) from error
-    return folder
-
-
 def convert(source: Source, kind: Type, output: Path) -> None:
     """Write a Hugging Face id or folder as a GGUF file."""
     if _is_hub_id(source):
-        convert_folder(_download(str(source)), str(source).partition("/")[2], kind, output)
+        convert_folder(hub.fetch_folder(str(source)), str(source).partition("/")[2], kind, output)
     elif (folder := Path(source).expanduser()).is_dir():
         convert_folder(folder, folder.resolve().name, kind, output)
     else:
@@ -70,7 +52,7 @@ def _cached(name: str, kind: Type, make: Callable[[Path], None]) -> Path:
 
 def _folder_key(folder: Path) -> str:
     """Changes when the folder's files do, so that an edited model is converted again."""
-    files = sorted(file for pattern in HUB_FILES for file in folder.glob(pattern) if file.is_file())
+    files = sorted(file for pattern in hub.MODEL_FILES for file in folder.glob(pattern) if file.is_file())
     state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return "folder-" + hashlib.sha256(repr(state).encode()).hexdigest()[:16]
 
@@ -83,6 +65,8 @@ def _resolve(source: Source | None, kind: Type) -> Path:
     if isinstance(named, str) and named.startswith(SYNTH):
         shape = one_of("The shape", named.removeprefix(SYNTH), SHAPES)
         return _cached(f"synth-{shape}", kind, lambda output: synthesize(shape, kind, output))
+    if isinstance(named, str) and ":" in named and not os.path.exists(named) and _is_hub_id(named.partition(":")[0]):
+        return hub.fetch_gguf(*named.split(":", 1))
     if _is_hub_id(named):
         return _cached(str(named).replace("/", "--"), kind, lambda output: convert(named, kind, output))
     path = Path(named).expanduser()
@@ -94,12 +78,19 @@ def _resolve(source: Source | None, kind: Type) -> Path:
 
 
 def load(source: Source | None = None, weight_type: str | None = None) -> Model:
-    """Open a model: a .gguf path, a Hugging Face id or folder, or "synth:SHAPE". With none, the default model.
+    """Open a model: a .gguf path, a Hugging Face id or folder, "owner/repo:Q8_0" or "synth:SHAPE"; or the default.
 
     `weight_type` is "f32", "f16", "bf16" or "q8_0". Left out, a GGUF file keeps its own and other sources get "f16".
     """
     kind = None if weight_type is None else weight_type_named(weight_type)
-    return Model(read_gguf(_resolve(source, Type.F16 if kind is None else kind)), kind)
+    return Model(read_all_parts(_resolve(source, Type.F16 if kind is None else kind)), kind)
+
+
+def load_slice(shape: str, weight_type: str) -> Model:
+    """A random model with a few layers of a named shape, for timing shapes that are too large to run whole."""
+    config, kind = sliced(SHAPES[one_of("The shape", shape, SHAPES)]), weight_type_named(weight_type)
+    name = f"{shape}-slice"
+    return load(_cached(f"synth-{name}", kind, lambda output: write_random_model(config, name, kind, output)))
 
 
 def load_file(source: Source | None, weight_type: str | None) -> Path:
@@ -112,4 +103,4 @@ def load_file(source: Source | None, weight_type: str | None) -> Path:
 
 def load_tokenizer(path: Source | None = None) -> Tokenizer:
     """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
-    return Tokenizer(read_gguf(_resolve(path, Type.F16)))
+    return Tokenizer(read_all_parts(_resolve(path, Type.F16)))

@@ -1,8 +1,10 @@
 """Seeded random models of named shapes. They talk nonsense, at exactly the speed of the real thing."""
 
 import itertools
+import math
 import string
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from gguf import TokenType
 from workbench.errors import one_of, whole_number
 from workbench.model.bpe import BYTE_OF
 from workbench.model.config import Config
+from workbench.model.config_keys import config_keys
 from workbench.model.gguf_writer import write_gguf
 from workbench.model.tensors import Bytes, Tensor, Type
 
@@ -21,6 +24,29 @@ SHAPES = {
     "tiny": Config(2, 64, 160, 4, 2, 16, 512, 8192),
     "smollm2-135m": Config(30, 576, 1536, 9, 3, 64, 49152, 8192, rope_base=100000.0, tied=True),
     "llama-3.2-1b": Config(16, 2048, 8192, 32, 8, 64, 128256, 131072, rope_base=500000.0, tied=True),
+    "tinyllama-1.1b": Config(22, 2048, 5632, 32, 4, 64, 32000, 2048),
+    "mistral-7b": Config(32, 4096, 14336, 32, 8, 128, 32000, 32768, window=4096),
+    "qwen2.5-0.5b": Config(24, 896, 4864, 14, 2, 64, 151936, 32768, "qwen2", tied=True, norm_eps=1e-6, rope_base=1e6),
+    "qwen3-0.6b": Config(28, 1024, 3072, 16, 8, 128, 151936, 40960, "qwen3", tied=True, norm_eps=1e-6, rope_base=1e6),
+    "deepseek-r1-distill-qwen-1.5b": Config(28, 1536, 8960, 12, 2, 128, 151936, 131072, "qwen2", norm_eps=1e-6),
+    "phi-3-mini": Config(32, 3072, 8192, 32, 32, 96, 32064, 4096, "phi3", window=2047, original_context=4096),
+    "granite-3.1-2b": Config(
+        40,
+        2048,
+        8192,
+        32,
+        8,
+        64,
+        49155,
+        131072,
+        "granite",
+        tied=True,
+        rope_base=5e6,
+        embedding_scale=12.0,
+        residual_scale=0.22,
+        logit_divisor=8.0,
+        score_scale=0.015625,
+    ),
     # No real model's shape: n-gram embeddings, and a window. 256k cells take 1.6 GB.
     NGRAM_SHAPE: Config(
         12,
@@ -39,6 +65,13 @@ SHAPES = {
         architecture="workbench-ngram",
     ),
 }
+
+
+def sliced(config: Config, weights: int = 50_000_000) -> Config:
+    """The fewest layers that hold so many weights, which is too many for a CPU's cache, and a vocabulary cut in the
+    same proportion. The matrices keep their shapes and the logits their share."""
+    layers = min(config.layers, math.ceil(weights / sum(map(math.prod, config.layer_matrices().values()))))
+    return replace(config, layers=layers, vocab_size=max(512, config.vocab_size * layers // config.layers))
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
@@ -65,12 +98,12 @@ def _vocabulary(size: int) -> dict[str, Any]:
 
 
 def _random_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Matrices keep a signal's size; vectors, which scale the norms, lie near 1."""
+    """Matrices keep a signal's size; a norm's weights lie near 1, a bias near 0."""
 
     def read(start: int, stop: int) -> Bytes:
         generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
         values = generator.standard_normal((stop - start, shape[-1]), np.float32)
-        return (values * shape[-1] ** -0.5 if len(shape) == 2 else 1 + values / 8).view(np.uint8)
+        return (values * shape[-1] ** -0.5 if len(shape) == 2 else ("norm" in name) + values / 8).view(np.uint8)
 
     return Tensor(name, shape, Type.F32, read)
 
@@ -79,7 +112,7 @@ def write_random_model(config: Config, name: str, kind: Type, output: Path, seed
     """The same seed gives the same weights in every type, up to rounding."""
     seed = whole_number("seed", seed, 0)
     tensors = [_random_tensor(tensor, shape, seed) for tensor, shape in config.tensor_shapes().items()]
-    metadata = {**config.metadata(), "general.name": name, **_vocabulary(config.vocab_size)}
+    metadata = {**config_keys(config), "general.name": name, **_vocabulary(config.vocab_size)}
     write_gguf(output, metadata, tensors, kind)
 
 

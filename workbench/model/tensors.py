@@ -1,8 +1,9 @@
 """Tensors that stay in their file until a backend reads them, a few rows at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
@@ -25,7 +26,17 @@ def weight_type_named(name: str) -> Type:
 
 def to_floats(raw: Bytes, kind: Type) -> NDArray[np.float32]:
     """Decode (rows, bytes) of one type into (rows, values)."""
-    return gguf.quants.dequantize(raw, kind)
+    with np.errstate(all="ignore"):  # damaged weights are reported once, by the sampler
+        return gguf.quants.dequantize(raw, kind)
+
+
+@functools.cache
+def decodable(kind: Type) -> bool:
+    try:
+        to_floats(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,7 @@ class Tensor:
     shape: tuple[int, ...]
     kind: Type
     read: Callable[[int, int], Bytes]  # rows [start, stop) as stored: (rows, row_bytes)
+    bias: "Tensor | None" = None
 
     @property
     def rows(self) -> int:
@@ -75,9 +87,21 @@ class Tensor:
             values = to_floats(self.read(start, stop), self.kind)
             if kind == Type.F16 and np.abs(values).max() > np.finfo(np.float16).max:
                 raise WorkbenchError(f"Tensor {self.name} has values too large for F16. Use bf16 or f32.")
-            return gguf.quants.quantize(values, kind).view(np.uint8)
+            with np.errstate(all="ignore"):
+                return gguf.quants.quantize(values, kind).view(np.uint8)
 
-        return Tensor(self.name, self.shape, kind, read)
+        return replace(self, kind=kind, read=read)
+
+    def reordered(self, order: NDArray[np.intp]) -> "Tensor":
+        """The same with its rows, or a vector's values, in another order. No row may move far."""
+        if len(self.shape) == 1:
+            return from_floats(self.name, self.floats()[order])
+
+        def read(start: int, stop: int) -> Bytes:
+            rows = order[start:stop]
+            return self.read(int(rows.min()), int(rows.max()) + 1)[rows - rows.min()]
+
+        return replace(self, read=read, bias=self.bias and self.bias.reordered(order))
 
 
 def from_floats(name: str, values: NDArray[np.floating]) -> Tensor:
@@ -88,6 +112,8 @@ def from_floats(name: str, values: NDArray[np.floating]) -> Tensor:
 
 def stacked(*parts: Tensor) -> Tensor:
     """One matrix with the rows of all parts, so that one multiplication serves them all."""
+    if len(parts) == 1:
+        return parts[0]
     if len({part.kind for part in parts}) > 1:
         parts = tuple(part.converted(Type.F32) for part in parts)
     firsts = [sum(part.rows for part in parts[:index]) for index in range(len(parts))]

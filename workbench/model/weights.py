@@ -1,11 +1,17 @@
-"""The weights as the forward pass names them: first as tensors in a file, then as a backend packed them."""
+"""The weights as the forward pass names them: first as tensors in a file, then as a backend packed them.
+
+Here the families become one. Q, K and V are stacked, and so are gate and up; rotated pairs are adjacent.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from workbench.model.config import Config
-from workbench.model.tensors import Tensor, stacked
+from workbench.model.rope import adjacent_order
+from workbench.model.tensors import Tensor, from_floats, stacked
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -13,7 +19,7 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Layer(Generic[T]):
-    """One transformer block. Matrices that read the same input are stacked."""
+    """One transformer block. A matrix carries its bias, if it has one."""
 
     attn_norm: T
     qkv: T
@@ -21,6 +27,7 @@ class Layer(Generic[T]):
     ffn_norm: T
     gate_up: T
     down: T
+    qk_norm: T | None  # for all heads of Q and then of K
 
 
 @dataclass(frozen=True)
@@ -35,31 +42,51 @@ class Weights(Generic[T]):
 
     def map(self, pack: Callable[[T], U]) -> "Weights[U]":
         """Apply `pack` to each tensor, once."""
+
+        def pack_if_any(tensor: T | None) -> Any:
+            return None if tensor is None else pack(tensor)
+
         embedding = pack(self.embedding)
-        layers = [Layer(*map(pack, vars(layer).values())) for layer in self.layers]
+        layers = [Layer(*map(pack_if_any, vars(layer).values())) for layer in self.layers]
         output = embedding if self.output is self.embedding else pack(self.output)
-        ngram_table = None if self.ngram_table is None else pack(self.ngram_table)
-        return Weights(embedding, layers, pack(self.output_norm), output, ngram_table)
+        return Weights(embedding, layers, pack(self.output_norm), output, pack_if_any(self.ngram_table))
+
+
+def _layer(config: Config, tensors: dict[str, Tensor], index: int) -> Layer[Tensor]:
+    def weight(name: str) -> Tensor:
+        return tensors[f"blk.{index}.{name}.weight"]
+
+    def matrix(*names: str) -> Tensor:
+        parts, biases = list(map(weight, names)), [tensors.get(f"blk.{index}.{name}.bias") for name in names]
+        if not any(biases):
+            return stacked(*parts)
+        values = [bias.floats() if bias else np.zeros(part.rows) for part, bias in zip(parts, biases, strict=True)]
+        return replace(stacked(*parts), bias=from_floats("bias", np.concatenate(values)))
+
+    def paired(tensor: Tensor) -> Tensor:
+        order = adjacent_order(config, config.heads + config.kv_heads, tensor.shape[0])
+        return tensor.reordered(order) if config.family.halves else tensor
+
+    qk_norm, fused = None, config.family.fused
+    if config.family.qk_norm:
+        heads = [weight("attn_q_norm").floats()] * config.heads + [weight("attn_k_norm").floats()] * config.kv_heads
+        qk_norm = paired(from_floats("qk_norm", np.concatenate(heads)))
+    return Layer(
+        attn_norm=weight("attn_norm"),
+        qkv=paired(matrix("attn_qkv") if fused else matrix("attn_q", "attn_k", "attn_v")),
+        attn_out=matrix("attn_output"),
+        ffn_norm=weight("ffn_norm"),
+        gate_up=matrix("ffn_up") if fused else matrix("ffn_gate", "ffn_up"),
+        down=matrix("ffn_down"),
+        qk_norm=qk_norm,
+    )
 
 
 def arrange(config: Config, tensors: dict[str, Tensor]) -> Weights[Tensor]:
     """Group a file's tensors for the forward pass."""
-
-    def layer(index: int) -> Layer[Tensor]:
-        def get(*names: str) -> Any:
-            parts = [tensors[f"blk.{index}.{name}.weight"] for name in names]
-            return stacked(*parts) if len(parts) > 1 else parts[0]
-
-        return Layer(
-            attn_norm=get("attn_norm"),
-            qkv=get("attn_q", "attn_k", "attn_v"),
-            attn_out=get("attn_output"),
-            ffn_norm=get("ffn_norm"),
-            gate_up=get("ffn_gate", "ffn_up"),
-            down=get("ffn_down"),
-        )
-
-    embedding = tensors["token_embd.weight"]
-    layers = [layer(index) for index in range(config.layers)]
-    output = tensors.get("output.weight", embedding)
-    return Weights(embedding, layers, tensors["output_norm.weight"], output, tensors.get("ngram_embd.weight"))
+    embedding, layers = tensors["token_embd.weight"], [_layer(config, tensors, index) for index in range(config.layers)]
+    # Dividing the last norm's weights divides the logits, and leaves a tied table as it is.
+    output_norm = from_floats("output_norm", tensors["output_norm.weight"].floats() / config.logit_divisor)
+    return Weights(
+        embedding, layers, output_norm, tensors.get("output.weight", embedding), tensors.get("ngram_embd.weight")
+    )

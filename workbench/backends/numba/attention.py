@@ -8,7 +8,7 @@ so a query's result does not depend on the other rows of its step or on where it
 import math
 from typing import Any
 
-from numba import int64, prange
+from numba import float32, int64, prange
 
 from workbench.backends.numba.rowwise import exp
 from workbench.backends.numba.simd import (
@@ -40,13 +40,29 @@ HIDDEN = -3e38  # the score of a key that a query may not see
 
 
 @cached(TARGET.name)
-def fill_rotations(positions: Any, frequencies: Any, cosines: Any, sines: Any) -> None:
+def fill_rotations(positions: Any, frequencies: Any, gains: Any, cosines: Any, sines: Any) -> None:
     """The tables that `rotated` takes. Angles are float64: at a large position, float32 would lose them."""
     for row in range(len(positions)):
         for pair in range(len(frequencies)):
             angle = positions[row] * frequencies[pair]
-            cosines[row, 2 * pair] = cosines[row, 2 * pair + 1] = math.cos(angle)
-            sines[row, 2 * pair], sines[row, 2 * pair + 1] = -math.sin(angle), math.sin(angle)
+            cosines[row, 2 * pair] = cosines[row, 2 * pair + 1] = gains[pair] * math.cos(angle)
+            sines[row, 2 * pair], sines[row, 2 * pair + 1] = (
+                -gains[pair] * math.sin(angle),
+                gains[pair] * math.sin(angle),
+            )
+
+
+@cached(TARGET.name, fastmath={"reassoc"})
+def norm_heads(qkv: Any, rows: int, weight: Any, heads: int, size: int, eps: float) -> None:
+    """In place. The compiler may reorder this sum to vectorise it, but does so alike for every row."""
+    for row in range(rows):
+        for start in range(0, heads * size, size):
+            head, own, squares = qkv[row, start : start + size], weight[0, start : start + size], float32(0)
+            for i in range(size):
+                squares += head[i] * head[i]
+            scale = float32(1 / math.sqrt(squares / size + eps))
+            for i in range(size):
+                head[i] *= scale * own[i]
 
 
 @inlined

@@ -30,7 +30,7 @@ class NumbaBackend:
         from workbench.backends.numba.packing import Packer
 
         self.weights = model.packed("numba", Packer())
-        self.ops = NumbaOperations(model.config, model.rope_frequencies(), context, self.threads)
+        self.ops = NumbaOperations(model.config, model.rope(context), context, self.threads)
 
     def run(self, forward: Forward, batch: Batch, greedy: bool) -> Any:
         self.ops.begin(batch)
@@ -47,4 +47,4 @@ class NumbaBackend:
         self.ops.kv.copy(sources, targets)
 
     def rotate_keys(self, cells: CellIds, delta: int) -> None:
-        self.ops.kv.rotate_keys(cells, delta * self.ops.frequencies)
+        self.ops.kv.rotate_keys(cells, delta * self.ops.rope.frequencies)

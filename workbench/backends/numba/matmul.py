@@ -39,14 +39,17 @@ def _named(function: Any, height: int, width: int) -> Any:
 
 
 @inlined
-def write_sum(out: Any, row: int, panel: int, total: Any, add: bool) -> None:
-    store(out, row, panel * LANES, total + load(out, row, panel * LANES) if add else total)
+def write_sum(out: Any, row: int, panel: int, total: Any, bias: Any, add: float) -> None:
+    """With an `add` other than 0, the result is multiplied by it and added to what `out` holds."""
+    if len(bias):
+        total = total + load(bias, 0, panel * LANES)
+    store(out, row, panel * LANES, fma(total, splat(add), load(out, row, panel * LANES)) if add else total)
 
 
 def float_tile(height: int, width: int) -> Any:
     """The tile for F32, F16 and BF16 weights. At the edge it computes panel `last` again and drops the result."""
 
-    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: bool) -> None:
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
         values, inputs = weights[0], x[0]
         sums, w = registers(size, splat(0.0)), registers(width, splat(0.0))
         for at in range(size):
@@ -60,7 +63,7 @@ def float_tile(height: int, width: int) -> Any:
                     sums[r * width + p] = fma(w[p], activation, sums[r * width + p])
         for at in range(size):
             if panel + at % width <= last:
-                write_sum(out, row + at // width, panel + at % width, sums[at], add)
+                write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
 
     size = height * width
     return helper(_named(tile, height, width))
@@ -69,8 +72,8 @@ def float_tile(height: int, width: int) -> Any:
 def q8_tile(height: int, width: int) -> Any:
     """The tile for Q8_0: exact integer sums within a block, then one multiplication by the two scales."""
 
-    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: bool) -> None:
-        (values, scales), (_, quants, x_scales, offsets) = weights, x
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
+        (values, scales, _), (_, quants, x_scales, offsets) = weights, x
         sums, exact, w = registers(size, splat(0.0)), registers(size, splat(0)), registers(width, splat(0))
         for at in range(size):
             sums[at] = splat(0.0)
@@ -92,7 +95,7 @@ def q8_tile(height: int, width: int) -> Any:
                     sums[r * width + p] = fma(to_floats(exact[r * width + p]), scale, sums[r * width + p])
         for at in range(size):
             if panel + at % width <= last:
-                write_sum(out, row + at // width, panel + at % width, sums[at], add)
+                write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
 
     size, offset = height * width, TARGET.q8_offset
     return helper(_named(tile, height, width))
@@ -108,7 +111,7 @@ def _matmul(make_tile: Callable[[int, int], Any], shape: Tile, quantised: bool) 
             if quantised:
                 quantise(x[0], row, inputs, x[1], x[2], x[3])
 
-    def multiply(weights: Any, x: Any, out: Any, rows: int, first: int, stop: int, add: bool) -> None:
+    def multiply(weights: Any, x: Any, out: Any, rows: int, first: int, stop: int, add: float) -> None:
         """Panels [first, stop) for all rows. A panel comes from memory once, and from the cache after that."""
         in_tall_tiles = rows - rows % height
         for strip in range(first, stop, STREAMS):
@@ -125,7 +128,16 @@ def _matmul(make_tile: Callable[[int, int], Any], shape: Tile, quantised: bool) 
     prepare, multiply = helper(prepare), helper(multiply)
 
     def matmul(
-        how: int, source: Any, norm: Any, eps: float, x: Any, weights: Any, out: Any, rows: int, add: bool, threads: int
+        how: int,
+        source: Any,
+        norm: Any,
+        eps: float,
+        x: Any,
+        weights: Any,
+        out: Any,
+        rows: int,
+        add: float,
+        threads: int,
     ) -> None:
         """Prepare `source` into the scratch arrays `x`, then give each thread a share of the panels."""
         panels, inputs = weights[0].shape[0], weights[0].shape[1] // LANES

@@ -7,14 +7,13 @@ import numpy as np
 from workbench.backends.numba import attention
 from workbench.backends.numba.kv import KVStore
 from workbench.backends.numba.matmul import matmul_floats, matmul_q8
-from workbench.backends.numba.packing import Matrix, aligned_zeros, padded
+from workbench.backends.numba.packing import NO_VECTOR, Matrix, aligned_zeros, padded
 from workbench.backends.numba.rowwise import NORM, PLAIN, SWIGLU
 from workbench.backends.numba.simd import GROUP, LANES
 from workbench.backends.protocol import Batch, Floats, Ints
 from workbench.model.config import Config
+from workbench.model.rope import Rope
 from workbench.model.tensors import Q8_BLOCK, Type
-
-NO_WEIGHT = np.zeros((0, 0), np.float32)
 
 
 class Rows(NamedTuple):
@@ -26,7 +25,7 @@ class Rows(NamedTuple):
     values: Floats
     used: int
     how: int = PLAIN
-    weight: Floats = NO_WEIGHT
+    weight: Floats = NO_VECTOR
 
 
 def _attention_blocks(origins: Ints) -> Ints:
@@ -41,8 +40,8 @@ def _attention_blocks(origins: Ints) -> Ints:
 class NumbaOperations:
     """One engine's K, V and scratch arrays. Scratch grows with the largest step, never with the prompt."""
 
-    def __init__(self, config: Config, frequencies: Any, context: int, threads: int) -> None:
-        self.config, self.frequencies, self.threads = config, frequencies, threads
+    def __init__(self, config: Config, rope: Rope, context: int, threads: int) -> None:
+        self.config, self.rope, self.threads = config, rope, threads
         size, group = config.head_size, config.heads // config.kv_heads
         self.kv = KVStore(config, context)
         self._keys, self._values = map(list, self.kv.flat)
@@ -81,11 +80,12 @@ class NumbaOperations:
         if len(batch.tokens) > self._capacity:
             self._grow(len(batch.tokens))
         self.batch, self._blocks = batch, _attention_blocks(batch.origins)
-        attention.fill_rotations(batch.positions, self.frequencies, *self._rotations)
+        attention.fill_rotations(batch.positions, self.rope.frequencies, self.rope.gains, *self._rotations)
 
     def embed(self, table: Matrix) -> Rows:
         rows = len(self.batch.tokens)
-        self._x[:rows, : table.inputs], self._x[:rows, table.inputs :] = table.rows(self.batch.tokens), 0
+        self._x[:rows, : table.inputs] = table.rows(self.batch.tokens) * self.config.embedding_scale
+        self._x[:rows, table.inputs :] = 0
         return Rows(self._x, rows)
 
     def add_ngrams(self, x: Rows, table: Matrix) -> Rows:
@@ -95,6 +95,13 @@ class NumbaOperations:
     def norm(self, x: Rows, weight: Floats) -> Rows:
         return Rows(x.values, x.used, NORM, weight)
 
+    def norm_heads(self, qkv: Rows, weight: Floats) -> Rows:
+        config = self.config
+        attention.norm_heads(
+            qkv.values, qkv.used, weight, config.heads + config.kv_heads, config.head_size, config.norm_eps
+        )
+        return qkv
+
     def swiglu(self, gate_up: Rows) -> Rows:
         return Rows(gate_up.values, gate_up.used, SWIGLU)
 
@@ -103,7 +110,8 @@ class NumbaOperations:
         if out is None:  # logits: too wide to keep room for every row
             out = np.empty((x.used, padded(matrix.outputs)), np.float32)
         kernel = matmul_q8 if matrix.kind == Type.Q8_0 else matmul_floats
-        scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales)
+        scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales, matrix.bias)
+        scale = 0.0 if add is None else self.config.residual_scale
         kernel(
             x.how,
             x.values,
@@ -113,7 +121,7 @@ class NumbaOperations:
             weights,
             out,
             x.used,
-            add is not None,
+            scale,
             self.threads,
         )
         return Rows(out, x.used)

@@ -20,6 +20,7 @@ CACHE_LINE = 64
 SLAB_BYTES = 1 << 26
 # The kernels tell the float types apart by dtype: see `simd.load`.
 DTYPES: dict[Type, DTypeLike] = {Type.F32: np.float32, Type.F16: np.uint16, Type.BF16: np.int16, Type.Q8_0: np.int8}
+NO_VECTOR = np.zeros((0, 0), np.float32)
 NO_SCALES = np.zeros((0, 0), np.uint16)
 
 
@@ -46,6 +47,7 @@ class Matrix:
     inputs: int
     values: NDArray[Any]  # [panel][input][lane]; for Q8_0 [panel][input / GROUP][lane][GROUP]
     scales: NDArray[np.uint16]  # for Q8_0, float16 [panel][block][lane]
+    bias: Floats  # one padded row, or none
 
     def rows(self, indices: Ints) -> Floats:
         """Some rows, unpacked. This lets a tied model keep its embedding table only once."""
@@ -98,4 +100,4 @@ class Packer:
                 _fill_panels(scales, first_row, blocks["scale"])
             else:
                 _fill_panels(values, first_row, raw.view(values.dtype))
-        return Matrix(tensor.kind, tensor.rows, inputs, values, scales)
+        return Matrix(tensor.kind, tensor.rows, inputs, values, scales, self(tensor.bias) if tensor.bias else NO_VECTOR)

@@ -9,6 +9,7 @@ from workbench.backends.numba.targets import TARGETS
 from workbench.backends.protocol import Batch, Floats
 from workbench.files import atomic
 from workbench.model.config import Config
+from workbench.model.rope import Rope
 from workbench.model.tensors import WEIGHT_TYPES, from_floats
 
 # No size is a multiple of a tile, and the rows need more than one tile of keys.
@@ -21,7 +22,7 @@ def outputs() -> dict[str, Floats]:
     from workbench.backends.numba.packing import Packer, padded
 
     rng, pack, rows = np.random.default_rng(0), Packer(), np.arange(CONFIG.context)
-    ops = NumbaOperations(CONFIG, rng.random(CONFIG.head_size // 2), len(rows), threads=1)
+    ops = NumbaOperations(CONFIG, Rope(*rng.random((2, CONFIG.head_size // 2))), len(rows), threads=1)
     cells = rng.permutation(rows)
     ops.begin(Batch(rows, rows, cells, rows, cells.astype(np.int32), np.stack([0 * rows, rows + 1], axis=1), 0 * rows))
 
@@ -38,6 +39,9 @@ def outputs() -> dict[str, Floats]:
     matrix = pack(from_floats("matrix", rng.standard_normal((77, CONFIG.ffn_width))))
     gated = ops.matmul(ops.swiglu(random_rows(2 * CONFIG.ffn_width)), matrix, add=random_rows(77))
     results["swiglu"] = gated.values[:, :77]
+    qkv = random_rows((CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_size)
+    ops.norm_heads(qkv, pack(from_floats("norm", rng.random((CONFIG.heads + CONFIG.kv_heads) * CONFIG.head_size))))
+    results["head norm"] = qkv.values
     qkv = random_rows((CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_size)
     ops.store_kv(0, qkv)
     results["attention"] = ops.attend(0, qkv).values[: len(rows), : CONFIG.heads * CONFIG.head_size]

@@ -59,7 +59,9 @@ class TorchBackend:
             self.weights = model.packed(key, lambda tensor: pack(tensor, device, dtype))
             shape = (config.layers, self.context + SPARE_CELLS, 2 * config.kv_heads, config.head_size)
             self.kv = torch.zeros(shape, dtype=dtype, device=device)  # a cell holds all K heads, then all V heads
-            self.frequencies = torch.tensor(model.rope_frequencies(), device=device)
+            rope = model.rope(self.context)
+            self.frequencies = torch.tensor(rope.frequencies, device=device)
+            self.gains = torch.tensor(rope.gains, dtype=torch.float32, device=device)
         except torch.OutOfMemoryError:
             raise refusal from None
 
@@ -78,7 +80,7 @@ class TorchBackend:
     def compute(self, forward: Forward, flat: torch.Tensor, shape: Shape, greedy: bool) -> torch.Tensor | None:
         """The part of a step that happens on the device, and that a graph holds."""
         logits = forward(
-            TorchOperations(self.config, self.frequencies, self.kv, Inputs.split(flat, shape)), self.weights
+            TorchOperations(self.config, self.frequencies, self.gains, self.kv, Inputs.split(flat, shape)), self.weights
         )
         if greedy and logits is not None:
             return torch.where(logits.isfinite().all(dim=1), logits.argmax(dim=1), BROKEN)

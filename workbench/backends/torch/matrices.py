@@ -66,7 +66,8 @@ class Matrix:
     """(outputs, inputs) floats, or int8 with a scale for each block of 32."""
 
     values: torch.Tensor
-    scales: torch.Tensor | None = None
+    scales: torch.Tensor | None
+    bias: torch.Tensor | None
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         values = self.values.index_select(0, indices)
@@ -77,9 +78,10 @@ class Matrix:
         )
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
-        if self.scales is None:
-            return float_matmul(x, self.values)
-        return q8_kernel(self.values.device)(x, self.values, self.scales)
+        product = (
+            float_matmul(x, self.values) if self.scales is None else q8_kernel(x.device)(x, self.values, self.scales)
+        )
+        return product if self.bias is None else product + self.bias
 
 
 def packed_bytes(tensor: Tensor, dtype: torch.dtype) -> int:
@@ -90,11 +92,12 @@ def pack(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
     """Move a tensor to the device, a chunk at a time. Vectors become float32, float matrices `dtype`."""
     if len(tensor.shape) == 1:
         return torch.tensor(tensor.floats(), device=device)
+    bias = pack(tensor.bias, device, dtype) if tensor.bias else None
     if tensor.kind != Type.Q8_0:
         values = torch.empty(tensor.shape, dtype=dtype, device=device)
         for first, raw in tensor.converted(Type.F16 if dtype == torch.float16 else Type.F32).chunks():
             values[first : first + len(raw)] = torch.from_numpy(raw).view(dtype)
-        return Matrix(values)
+        return Matrix(values, None, bias)
     q8_kernel(device)  # its check must not happen while a graph is being captured
     values = torch.empty(tensor.shape, dtype=torch.int8, device=device)
     scales = torch.empty((tensor.rows, tensor.shape[1] // Q8_BLOCK), dtype=torch.float16, device=device)
@@ -102,4 +105,4 @@ def pack(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
         blocks = raw.view([("scales", np.float16), ("values", np.int8, Q8_BLOCK)])
         for target, name in ((values, "values"), (scales, "scales")):
             target[first : first + len(raw)] = torch.from_numpy(blocks[name].copy()).flatten(1)
-    return Matrix(values, scales)
+    return Matrix(values, scales, bias)

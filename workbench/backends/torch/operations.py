@@ -27,9 +27,11 @@ def rotated(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
 class TorchOperations:
     """One step's operations. Activations are float32; only what enters a matmul or the cache has the type of `kv`."""
 
-    def __init__(self, config: Config, frequencies: torch.Tensor, kv: torch.Tensor, step: Inputs) -> None:
+    def __init__(
+        self, config: Config, frequencies: torch.Tensor, gains: torch.Tensor, kv: torch.Tensor, step: Inputs
+    ) -> None:
         self.config, self.kv, self.step = config, kv, step
-        self.turns = rotations(step.positions, frequencies)
+        self.turns = rotations(step.positions, frequencies) * gains
         # Built from each row's span. `is_causal` aligns to the top left, which is wrong once the cache holds tokens.
         places = torch.arange(len(step.visible), device=kv.device)
         hidden = (places < step.starts[:, None]) | (places >= step.stops[:, None])
@@ -37,7 +39,7 @@ class TorchOperations:
         self.mask = mask.repeat(config.heads // config.kv_heads, 1)[None, None]
 
     def embed(self, table: Matrix) -> torch.Tensor:
-        return table.rows(self.step.tokens)
+        return table.rows(self.step.tokens) * self.config.embedding_scale
 
     def add_ngrams(self, x: torch.Tensor, table: Matrix) -> torch.Tensor:
         return x + table.rows(self.step.ngram_rows).view_as(x)
@@ -47,11 +49,16 @@ class TorchOperations:
 
     def matmul(self, x: torch.Tensor, matrix: Matrix, add: torch.Tensor | None = None) -> torch.Tensor:
         product = matrix.times(x)
-        return product if add is None else product + add
+        return product if add is None else add.add(product, alpha=self.config.residual_scale)
 
     def _heads(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
         config = self.config
         return qkv.unflatten(1, (-1, config.head_size)).split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+
+    def norm_heads(self, qkv: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        size = self.config.head_size
+        qk = functional.rms_norm(qkv[:, : len(weight)].unflatten(1, (-1, size)), (size,), None, self.config.norm_eps)
+        return torch.cat([qk.flatten(1) * weight, qkv[:, len(weight) :]], dim=1)
 
     def store_kv(self, layer: int, qkv: torch.Tensor) -> None:
         _, k, v = self._heads(qkv)

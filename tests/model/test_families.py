@@ -1,0 +1,178 @@
+"""Each family, as a tiny random model, against transformers and against llama.cpp on the same GGUF."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.hf_models import hf_logits, save_random_model
+from tests.support import all_logits, llama_cpp_logits, rewrite, tokens, write
+from workbench.measure.transformers_twin import transformers_twin
+from workbench.model.sources import convert
+from workbench.model.tensors import Type
+
+pytestmark = pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU")
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+def long_rope(original, pairs=8, **settings):
+    factors = {"short_factor": np.linspace(1, 2, pairs).tolist(), "long_factor": np.linspace(1.5, 9, pairs).tolist()}
+    lengths = {"original_max_position_embeddings": original, "max_position_embeddings": 2048}
+    return {"model_type": "phi3", **lengths, **rope("longrope", **factors, **settings)}
+
+
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+CASES = {
+    "llama 2": {},
+    "llama, odd sizes": {"hidden_size": 52, "intermediate_size": 75, "head_dim": 10, "num_key_value_heads": 1},
+    "llama, biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 128, "num_key_value_heads": 4},
+    "llama, linear": rope("linear", factor=4.0),
+    "llama 3, tied, sharded": {"tie_word_embeddings": True, "shard": "100kB"}
+    | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    "mistral": {"model_type": "mistral", "sliding_window": 70},
+    "qwen2": {"model_type": "qwen2", "num_key_value_heads": 1},
+    "qwen2, yarn": {"model_type": "qwen2", **rope("yarn", factor=4.0, original_max_position_embeddings=128)},
+    "qwen3": {"model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    "phi3, window": {"model_type": "phi3", "sliding_window": 33},
+    "phi3, long factors": long_rope(64),
+    "phi3, short factors, partial": long_rope(512, pairs=6, partial_rotary_factor=0.75),
+    "granite": {"model_type": "granite", "tie_word_embeddings": True, **GRANITE},
+}
+IDS = tokens(150)
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    built = {}
+
+    def build(case):
+        if case not in built:
+            folder = tmp_path_factory.mktemp("hf")
+            hf = save_random_model(folder, **CASES[case])
+            convert(folder, Type.F32, folder / "m.gguf")
+            built[case] = folder / "m.gguf", hf_logits(hf, IDS), hf
+        return built[case]
+
+    return build
+
+
+def error(logits, expected):
+    return np.abs(logits - expected).max() / np.ptp(expected)
+
+
+def ours(path, weight_type=None, **options):
+    return wb.Engine(wb.load(path, weight_type), context=512, device="cpu", **options)
+
+
+each_case = pytest.mark.parametrize("case", CASES)
+
+
+@each_case
+@pytest.mark.parametrize("options", [{}, {"backend": "torch", "cuda_graphs": True}], ids=["numba", "torch"])
+def test_logits_match_transformers_in_every_mode(build, case, options):
+    path, expected, _ = build(case)
+    engine = ours(path, **options)
+    assert error(logits := all_logits(engine, IDS), expected) < 2e-3
+    for mode in ("naive", "split", "batched"):
+        engine.cache.seq_rm(0, 120, -1)
+        assert error(engine.prefill(IDS[120:], mode, 7), logits[-1]) <= (1e-5 if options else 0)
+
+
+@each_case
+def test_logits_match_llama_cpp(build, case):
+    path, _, _ = build(case)
+    ids = IDS[: CASES[case].get("sliding_window")]  # llama.cpp ignores windows
+    assert error(all_logits(ours(path), ids), llama_cpp_logits(path, ids)) < 2e-3
+
+
+@each_case
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_shifting_everything_changes_nothing(build, case, backend):
+    path, expected, _ = build(case)
+    engine = ours(path, backend=backend)
+    engine.prefill(IDS[:-1])
+    engine.cache.seq_cp(0, 1, 0, -1)
+    engine.cache.seq_add(1, 0, -1, 77)
+    engine.cache.seq_keep(1)
+    engine.cache.defrag()
+    assert error(engine.decode(IDS[-1], 1), expected[-1]) < 2e-3
+
+
+@each_case
+def test_narrow_types_stay_close(build, case):
+    path, expected, _ = build(case)
+    for weight_type, tolerance in [("f16", 5e-3), ("bf16", 2e-2), ("q8_0", 5e-2)]:
+        assert error(all_logits(ours(path, weight_type), IDS), expected) < tolerance
+
+
+@each_case
+def test_the_transformers_peer_is_the_same_model(build, case):
+    path, expected, _ = build(case)
+    assert error(hf_logits(transformers_twin(wb.load(path), 512), IDS), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("case", "key"),
+    [
+        ("mistral", "llama.attention.sliding_window"),
+        ("qwen2, yarn", "qwen2.rope.scaling.type"),
+        ("phi3, long factors", "phi3.rope.scaling.attn_factor"),
+        ("phi3, long factors", "phi3.rope.scaling.original_context_length"),
+        *(
+            ("granite", f"granite.{key}")
+            for key in ("embedding_scale", "residual_scale", "logit_scale", "attention.scale")
+        ),
+    ],
+)
+def test_each_detail_is_large_enough_to_be_seen(build, tmp_path, case, key):
+    path, expected, _ = build(case)
+    assert error(all_logits(ours(rewrite(path, tmp_path / "m.gguf", {key: None})), IDS), expected) > 0.02
+
+
+def test_the_allocated_context_chooses_the_long_factors(build):
+    model = wb.load(build("phi3, short factors, partial")[0])
+    model.config = replace(model.config, original_context=300)
+    short, also_short, long = (wb.Engine(model, context=n).prefill(IDS[:9]) for n in (9, 256, 257))
+    assert np.array_equal(short, also_short) and error(long, short) > 0.02
+
+
+PARTS = {
+    "model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", "model.layers": "blk",
+    "self_attn.qkv_proj": "attn_qkv", "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v", "self_attn.o_proj": "attn_output", "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm", "mlp.gate_up_proj": "ffn_up", "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down", "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", ["llama 2", "qwen2", "qwen3", "phi3, window", "granite"])
+def test_a_file_written_without_our_converter(build, tmp_path, case):
+    _, expected, hf = build(case)
+    config, size = hf.config, CASES[case].get("head_dim", 16)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", config.model_type)
+    writer.add_block_count(2), writer.add_embedding_length(64), writer.add_feed_forward_length(96)
+    writer.add_head_count(4), writer.add_head_count_kv(config.num_key_value_heads), writer.add_context_length(512)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_tokenizer_model("llama"), writer.add_token_list([f"t{token}" for token in range(523)])
+    if case == "qwen3":
+        writer.add_key_length(size), writer.add_value_length(size)
+    if case == "phi3, window":
+        writer.add_sliding_window(33)
+    if case == "granite":
+        writer.add_embedding_scale(3.0), writer.add_residual_scale(0.4)
+        writer.add_logit_scale(2.0), writer.add_attention_scale(0.1)
+    for name, parameter in hf.named_parameters():
+        values = parameter.detach().numpy()
+        if config.model_type in ("llama", "granite") and ("q_proj" in name or "k_proj" in name):
+            values = values[[row - row % size + row % size // 2 + row % 2 * size // 2 for row in range(len(values))]]
+        for theirs, gguf_name in PARTS.items():
+            name = name.replace(theirs, gguf_name)
+        writer.add_tensor(name, values)
+    write(writer)
+    assert error(all_logits(ours(tmp_path / "m.gguf"), IDS), expected) < 2e-3

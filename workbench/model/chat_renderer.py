@@ -1,0 +1,40 @@
+"""Render a chat template in Jinja's sandbox. A template is a stranger's program, so this runs as a process of its own,
+which can be stopped. JSON in, JSON out; it imports nothing of the workbench, so it starts fast."""
+
+import contextlib
+import json
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+MAX_MEMORY = 1 << 29
+MAX_GROWTH = 1 << 20  # characters that a template may add to the messages
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def render(template: str, variables: dict[str, Any]) -> str:
+    """With the settings and helpers that templates written for transformers expect."""
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+    text = jinja.from_string(template).render(variables)
+    if len(text) > MAX_GROWTH + 2 * len(json.dumps(variables)):
+        _refuse("its output is absurdly long")
+    return text
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ImportError, ValueError, OSError):  # not every system has this limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
+    try:
+        reply = {"text": render(**json.load(sys.stdin))}
+    except Exception as error:
+        reply = {"error": f"{type(error).__name__}: {error}"[:300]}
+    json.dump(reply, sys.stdout)
