@@ -58,4 +58,4 @@ def test_bad_flags_are_one_message(capsys, flags, cause):
 
 def test_the_transformers_peer_runs_the_same_model(model):
     expected = all_logits(wb.Engine(model), tokens(40))
-    assert np.abs(hf_logits(transformers_twin(model), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
+    assert np.abs(hf_logits(transformers_twin(model, 512), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)

@@ -4,14 +4,16 @@ import io
 import sys
 import time
 from argparse import BooleanOptionalAction, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from workbench.backends.choice import BACKENDS
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
+from workbench.cli.prompts import read_prompt
 from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.engine.sampling import Sampler
+from workbench.errors import WorkbenchError
 from workbench.files import announce
 from workbench.model.sources import load
 
@@ -36,34 +38,65 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
     return "\n".join(lines)
 
 
+def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
+    if arguments.prompt:
+        if len(arguments.prompt) > 1 and not chat:
+            raise WorkbenchError("Several -p are the turns of a conversation, so they need --chat.")
+        return arguments.prompt
+    if arguments.file or not sys.stdin.isatty():
+        return [read_prompt(arguments.file or "-")]
+    if not chat:
+        raise WorkbenchError("Give a prompt with -p TEXT, with -f FILE or on standard input; or talk with --chat.")
+    return _typed_turns()
+
+
+def _typed_turns() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+def _answer(generation: Generation, chat: bool) -> str:
+    """Print the text as it comes, and then the timings."""
+    arrivals: list[float] = []
+    answer = ""
+    for text in generation.engine.model.tokenizer.stream(_timed(generation, arrivals)):
+        text = text.lstrip(" ") if chat and not answer else text  # SentencePiece starts a turn with a space
+        print(text, end="", flush=True)
+        answer += text
+    print(flush=True)
+    announce(_timings(len(generation.prompt) - generation.reused, arrivals))
+    return answer
+
+
 def generate(arguments: Namespace) -> None:
     sampler = Sampler(arguments.temp, arguments.top_k, arguments.top_p, arguments.seed)
-    model = load(arguments.model, arguments.type)
-    engine = Engine(
-        model,
-        arguments.backend,
-        arguments.context,
-        threads=arguments.threads,
-        device=arguments.device,
-        cuda_graphs=arguments.cuda_graphs,
-    )
-    generation = Generation(
-        engine,
-        arguments.prompt,
-        arguments.max_tokens,
-        sampler,
-        arguments.prefill,
-        arguments.batch_size,
-        keep=arguments.keep,
-    )
+    chat = arguments.chat or arguments.system is not None
+    prompts, model = _prompts(arguments, chat), load(arguments.model, arguments.type)
+    settings = {"threads": arguments.threads, "device": arguments.device, "cuda_graphs": arguments.cuda_graphs}
+    engine = Engine(model, arguments.backend, arguments.context, **settings)
     engine.decode(0)  # loads the kernels outside the clock
+    engine.reset()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every console can show every character
-    arrivals: list[float] = []
-    for text in model.tokenizer.stream(_timed(generation, arrivals)):
-        print(text, end="", flush=True)
-    print(flush=True)
-    announce(_timings(len(generation.prompt), arrivals))
+    messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    for prompt in prompts:
+        messages.append({"role": "user", "content": prompt})
+        tokens = model.tokenizer.encode_chat(messages) if chat else prompt
+        generation = Generation(
+            engine,
+            tokens,
+            arguments.max_tokens,
+            sampler,
+            arguments.prefill,
+            arguments.batch_size,
+            reuse=True,
+            keep=arguments.keep,
+        )
+        messages.append({"role": "assistant", "content": _answer(generation, chat)})
 
 
 def add_commands(command: AddCommand) -> None:
@@ -71,7 +104,11 @@ def add_commands(command: AddCommand) -> None:
     add = parser.add_argument
     add("-m", "--model", help=MODEL_HELP)
     add_type(parser, None)
-    add("-p", "--prompt", required=True, metavar="TEXT")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-p", "--prompt", action="append", metavar="TEXT", help="with --chat, once for each turn")
+    source.add_argument("-f", "--file", metavar="FILE", help="read the prompt from a file (default: standard input)")
+    add("--chat", action="store_true", help="use the model's chat template; in a terminal, talk until Ctrl-D")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
     add("-n", "--max-tokens", type=int, default=128, metavar="N", help="default: 128")
     add("--temp", type=float, default=0.0, metavar="T", help="temperature (default: 0, which is greedy)")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, no limit")

@@ -8,7 +8,7 @@ from workbench.model.tensors import WEIGHT_TYPES
 
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
-MODEL_HELP = f"a .gguf file, a Hugging Face id or folder, or synth:SHAPE (default: {DEFAULT_MODEL})"
+MODEL_HELP = f"a .gguf file, a Hugging Face id or folder, owner/repo:Q8_0, or synth:SHAPE (default: {DEFAULT_MODEL})"
 
 
 def add_type(parser: argparse.ArgumentParser, default: str | None) -> None:

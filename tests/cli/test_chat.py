@@ -1,0 +1,104 @@
+import io
+import re
+import sys
+
+import pytest
+import transformers
+
+import workbench as wb
+from tests.support import rewrite
+from workbench.cli import main
+from workbench.cli.prompts import read_prompt
+from workbench.model import chat
+from workbench.model.sources import DEFAULT_MODEL
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def with_template(odd_file, tmp_path, template, **keys):
+    return wb.load(rewrite(odd_file, tmp_path / "m.gguf", {"tokenizer.chat_template": template} | keys))
+
+
+def test_chat_ids_match_transformers():
+    messages = [{"role": "system", "content": "Be brief."}, *HI, {"role": "assistant", "content": "Hello!"}, *HI]
+    text = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+    tokenizer = wb.load_tokenizer()
+    assert tokenizer.encode_chat(messages) == tokenizer.encode(text, special=True)
+
+
+def test_a_second_turn_prefills_only_what_is_new_and_turns_end(capsys):
+    assert (
+        main(
+            [
+                "generate",
+                "--system",
+                "Answer in one sentence.",
+                "-p",
+                "What is the capital of France?",
+                "-p",
+                "And of Spain?",
+            ]
+        )
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert "Paris" in out.splitlines()[0] and "Madrid" in out.splitlines()[1] and len(out) < 200
+    first, second = map(int, re.findall(r"prefill: (\d+) tokens", err))
+    assert second < 16 < first
+
+
+@pytest.mark.parametrize("add_bos", [True, False])
+def test_one_bos_and_typed_control_tokens_stay_text(odd_file, tmp_path, add_bos):
+    template = "{{ bos_token }}{{ messages[0].content | trim }}{{ eos_token }}"
+    tokenizer = with_template(odd_file, tmp_path, template, **{"tokenizer.ggml.add_bos_token": add_bos}).tokenizer
+    typed = "a</s><s>b"
+    assert tokenizer.encode_chat([{"role": "user", "content": typed}]) == [256, *tokenizer.encode(typed, False), 257]
+    assert 257 not in tokenizer.encode(typed)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{% for %}", "TemplateSyntaxError"),
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "did not end"),
+        ("{{ 'a' * 10**7 }}", "absurdly long"),
+        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+    ],
+)
+def test_with_a_broken_template_only_chat_fails(odd_file, tmp_path, monkeypatch, template, cause):
+    if cause == "did not end":
+        monkeypatch.setattr(chat, "TIME_LIMIT", 1)
+    model = with_template(odd_file, tmp_path, template)
+    assert list(wb.Engine(model).generate("Hi", 4))
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        model.tokenizer.encode_chat(HI)
+
+
+@pytest.mark.parametrize("messages", ["Hi", [], [{"role": "user"}], None])
+def test_what_is_no_conversation_is_refused(model, messages):
+    with pytest.raises(wb.WorkbenchError, match="A chat is a list"):
+        model.tokenizer.encode_chat(messages)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prompt_file_is_read_as_meant(tmp_path, encoding, newline):
+    (tmp_path / "p.txt").write_text("Café\n\n🙂\n", encoding, newline=newline)
+    assert read_prompt(str(tmp_path / "p.txt")) == "Café\n\n🙂"
+
+
+@pytest.mark.parametrize(("encoding", "cause"), [("utf-16-le", "UTF-16"), ("cp1252", "Windows-1252")])
+def test_an_unmarked_encoding_is_named(tmp_path, encoding, cause):
+    (tmp_path / "p.txt").write_text("Café au lait", encoding)
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        read_prompt(str(tmp_path / "p.txt"))
+
+
+def test_a_prompt_on_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"The capital of France is\r\n")))
+    assert main(["generate", "-n", "1"]) == 0
+    assert capsys.readouterr().out == " Paris\n"
