@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from workbench.model.model import Model
 from workbench.model.sources import load
 from workbench.model.synth import NGRAM_SHAPE
 from workbench.teach import guard, style, views
-from workbench.teach.parameters import from_text, injected_names, size_list
+from workbench.teach.parameters import from_text, injected_names, name_list, size_list
 
 
 @functools.lru_cache(maxsize=3)
@@ -74,6 +74,12 @@ class Lesson:
         sizes = size_list(name, value, low)
         self.results.parameters[name] = sizes = quick if self._shrinks(name) else sizes
         return sizes
+
+    def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
+        """The same for a list of names."""
+        names = name_list(name, value, choices)
+        self.results.parameters[name] = names = quick if self._shrinks(name) else names
+        return names
 
     def _shrinks(self, name: str) -> bool:
         return self.quick and name not in self._set_by_caller

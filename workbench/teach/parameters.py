@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython import get_ipython
 
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, one_of, whole_number
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
@@ -54,6 +54,12 @@ def from_text(text: str) -> Any:
         except ValueError:
             pass
     return text
+
+
+def name_list(name: str, value: Any, choices: Collection[str]) -> list[str]:
+    """Names among `choices`, from a list or from text such as "a,b"."""
+    items = split_list(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    return [one_of(f"Each of {name}", item, choices) for item in dict.fromkeys(items) or [None]]
 
 
 def size_list(name: str, value: Any, low: int = 1) -> list[int]:

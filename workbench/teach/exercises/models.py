@@ -1,0 +1,28 @@
+"""The exercises of the lessons on models and on the hardware's limits."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.teach.exercises.judge import Exercise, Wrong, attempt, prediction
+
+
+def quantise_block(answer: Any) -> None:
+    for values in ([127.0, 1.0, -3.0], [0.5, -2.0, 1.26], [0.0, 0.0]):
+        scale = float(np.abs(values).max()) / 127
+        expected = (scale, np.rint(np.divide(values, scale or 1)).astype(int).tolist())
+        with np.errstate(all="ignore"):
+            got_scale, integers = attempt(answer, f"values={values}", np.array(values))
+        if not np.isclose(got_scale, scale) or np.asarray(integers).tolist() != expected[1]:
+            got = (float(got_scale), np.asarray(integers).tolist())
+            raise Wrong(f"With values={values}, expected {expected} but got {got}.")
+
+
+EXERCISES: dict[str, Exercise] = {
+    "tied_share": prediction(
+        150 / 500,
+        "Which weights does a step multiply by, and which of those only for logits?",
+        {150 / 650: "Tied means that the embedding table and the output matrix are the same 150 million weights."},
+    ),
+    "quantise_block": quantise_block,
+}
