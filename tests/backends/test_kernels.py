@@ -35,7 +35,9 @@ def quantised(x):
 
 
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 32), (3, 77, 96), (23, 130, 64), (40, 259, 2080)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 32), (3, 77, 96), (23, 130, 64), (40, 259, 2080), (83, 70, 32)]
+)
 def test_matmul(weight_type, rows, outputs, inputs):
     rng = np.random.default_rng(0)
     tensor = from_floats("w", rng.standard_normal((outputs, inputs))).converted(WEIGHT_TYPES[weight_type])

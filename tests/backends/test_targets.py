@@ -1,6 +1,8 @@
 """Every instruction set that this machine can run, and the choice among them."""
 
+import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from workbench.backends.numba.targets import TARGETS, host_features
 # What the compiler is told, so that it emits just what such a CPU has.
 CPUS = {
     "avx512": {},
+    "neon": {},
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
     "portable": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
 }
@@ -72,3 +75,23 @@ def test_a_crash_while_compiling_falls_back_aloud(suspect, tmp_path, monkeypatch
     with pytest.warns(UserWarning, match="exit status 132"):
         assert choose._choose().name == "portable"
     assert "Compiling the avx2 kernels" in capsys.readouterr().err
+
+
+X86 = "x86_64-unknown-linux-gnu"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loads, but never runs, machine code in Linux's format")
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "multiply_add", "dot"),
+    [
+        ("avx512", X86, "icelake-server", "vfmadd", "vpdpbusd"),
+        ("avx2", X86, "haswell", "vfmadd", "vpmaddwd"),
+        ("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", "fmla", "sdot"),
+    ],
+)
+def test_hot_loops_compile_to_whole_tiles_of_the_intended_instructions(name, triple, cpu, multiply_add, dot):
+    done = python("-m", "tests.backends.assembly", name, triple, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+    counts, target = json.loads(done.stdout), TARGETS[name]
+    assert counts["float"][multiply_add] >= np.prod(target.float_tile)
+    assert counts["q8"][dot] >= np.prod(target.q8_tile)
+    assert min(counts[loop][multiply_add] for loop in ("score", "mix")) >= 4 * target.attention_width

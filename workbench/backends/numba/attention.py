@@ -20,6 +20,7 @@ from workbench.backends.numba.simd import (
     lane_numbers,
     load,
     max_of_lanes,
+    prefetch,
     registers,
     splat,
     store,
@@ -96,13 +97,15 @@ def store_kv(qkv: Any, rotations: Any, cells: Any, keys: Any, values: Any, heads
 
 
 @helper
-def gather_keys(keys: Any, head: int, size: int, cells: Any, out: Any) -> None:
+def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: Any) -> None:
     """out[i][j] = value i of the key in cells[j], so that a vector's lanes are different keys."""
     square = registers(LANES, splat(0.0))
     for j in range(0, len(cells), LANES):
         for i in range(0, size, LANES):
             for lane in range(LANES):
-                square[lane] = load(keys, head, cells[min(j + lane, len(cells) - 1)] * size + i)
+                at = cells[min(j + lane, len(cells) - 1)] * size + i
+                square[lane] = load(keys, head, at)
+                prefetch(values, head, at)  # `mix` needs them next
             transpose(square)
             for lane in range(LANES):
                 store(out, i + lane, j, square[lane])
@@ -111,6 +114,7 @@ def gather_keys(keys: Any, head: int, size: int, cells: Any, out: Any) -> None:
 @helper
 def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores: Any) -> None:
     """scores[q][j] = queries[first + q] · key j, for the first `count` keys."""
+    # Nested short loops unroll. One flat loop over a tile would not, and its sums would stay in memory.
     sums, k = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
     for j in range(0, count, WIDTH * LANES):
         for at in range(TILE):
@@ -118,8 +122,10 @@ def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores
         for i in range(size):
             for v in range(WIDTH):
                 k[v] = load(key_tile, i, j + v * LANES)
-            for at in range(TILE):
-                sums[at] = fma(k[at % WIDTH], broadcast(queries, first + at // WIDTH, i), sums[at])
+            for q in range(QUERIES):
+                value = broadcast(queries, first + q, i)
+                for v in range(WIDTH):
+                    sums[q * WIDTH + v] = fma(k[v], value, sums[q * WIDTH + v])
         for at in range(TILE):
             store(scores, at // WIDTH, j + at % WIDTH * LANES, sums[at])
 
@@ -154,7 +160,9 @@ def soften(scores: Any, q: int, start: int, stop: int, state: Any, query: int) -
 
 
 @helper
-def mix(weights: Any, values: Any, head: int, size: int, cells: Any, state: Any, mixed: Any, first: int) -> None:
+def mix(
+    weights: Any, keys: Any, values: Any, head: int, size: int, cells: Any, state: Any, mixed: Any, first: int
+) -> None:
     """mixed[first + q] = itself, shrunk, + Σ weights[q][j] · the value in cells[j]."""
     sums, v = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
     for i in range(0, size, WIDTH * LANES):
@@ -163,9 +171,14 @@ def mix(weights: Any, values: Any, head: int, size: int, cells: Any, state: Any,
             sums[at] = load(mixed, query, i + at % WIDTH * LANES) * load(state, query, 2 * LANES)
         for j in range(len(cells)):
             for w in range(WIDTH):
-                v[w] = load(values, head, cells[j] * size + i + w * LANES)
-            for at in range(TILE):
-                sums[at] = fma(v[at % WIDTH], broadcast(weights, at // WIDTH, j), sums[at])
+                at = cells[j] * size + i + w * LANES
+                v[w] = load(values, head, at)
+                if w % 2 == 0:
+                    prefetch(keys, head, at + KEYS * size)  # the next tile's cells most likely follow these
+            for q in range(QUERIES):
+                weight = broadcast(weights, q, j)
+                for w in range(WIDTH):
+                    sums[q * WIDTH + w] = fma(v[w], weight, sums[q * WIDTH + w])
         for at in range(TILE):
             store(mixed, first + at // WIDTH, i + at % WIDTH * LANES, sums[at])
 
@@ -189,13 +202,13 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
     start, stop = spans[first_row, 0], spans[stop_row - 1, 1]
     for tile in range(start - (start - origins[first_row]) % KEYS, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
-        gather_keys(keys, head, size, cells, key_tile)
+        gather_keys(keys, values, head, size, cells, key_tile)
         for first in range(0, count, QUERIES):
             score(queries, first, size, key_tile, len(cells), scores)
             for q in range(QUERIES):
                 row = first_row + min(first + q, count - 1) // group
                 soften(scores, q, spans[row, 0] - tile, spans[row, 1] - tile, state, first + q)  # the causal mask
-            mix(scores, values, head, size, cells, state, mixed, first)
+            mix(scores, keys, values, head, size, cells, state, mixed, first)
 
     for query in range(count):
         row, member = divmod(first_row * group + query, group)

@@ -19,6 +19,7 @@ from workbench.backends.numba.simd import (
     fma,
     load,
     load_quants,
+    prefetch,
     registers,
     splat,
     store,
@@ -29,12 +30,14 @@ from workbench.jit import cached, helper, inlined
 from workbench.model.tensors import Q8_BLOCK
 
 STREAMS = 4  # panels that a one-token tile reads at once: several streams keep more memory requests in flight
+MANY_ROWS = 64  # from here on, memory keeps up without being asked ahead
+AHEAD = 1024  # weights between the one in use and the one being asked for
 FEW_ROWS = 4  # up to here, waking the threads would cost more than preparing the rows
 
 
-def _named(function: Any, height: int, width: int) -> Any:
+def _named(function: Any, *constants: int) -> Any:
     """Machine code is linked by name, so each shape needs its own."""
-    function.__qualname__ = f"{function.__qualname__}_{height}x{width}"
+    function.__qualname__ = "_".join(map(str, (function.__qualname__, *constants)))
     return function
 
 
@@ -46,7 +49,7 @@ def write_sum(out: Any, row: int, panel: int, total: Any, bias: Any, add: float)
     store(out, row, panel * LANES, fma(total, splat(add), load(out, row, panel * LANES)) if add else total)
 
 
-def float_tile(height: int, width: int) -> Any:
+def float_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
     """The tile for F32, F16 and BF16 weights. At the edge it computes panel `last` again and drops the result."""
 
     def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
@@ -57,6 +60,8 @@ def float_tile(height: int, width: int) -> Any:
         for i in range(values.shape[1] // LANES):
             for p in range(width):
                 w[p] = load(values, min(panel + p, last), i * LANES)
+                if panels_ahead or ahead:
+                    prefetch(values, panel + p + panels_ahead, i * LANES + ahead)
             for r in range(height):
                 activation = broadcast(inputs, row + r, i)
                 for p in range(width):
@@ -66,10 +71,10 @@ def float_tile(height: int, width: int) -> Any:
                 write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
 
     size = height * width
-    return helper(_named(tile, height, width))
+    return helper(_named(tile, height, width, panels_ahead, ahead))
 
 
-def q8_tile(height: int, width: int) -> Any:
+def q8_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
     """The tile for Q8_0: exact integer sums within a block, then one multiplication by the two scales."""
 
     def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
@@ -84,6 +89,8 @@ def q8_tile(height: int, width: int) -> Any:
                 i = block * Q8_BLOCK + step * GROUP
                 for p in range(width):
                     w[p] = load_quants(values, min(panel + p, last), i * LANES)
+                    if panels_ahead or ahead:
+                        prefetch(values, panel + p + panels_ahead, i * LANES + ahead)
                 for r in range(height):
                     activations = broadcast(quants, row + r, i)
                     for p in range(width):
@@ -98,12 +105,14 @@ def q8_tile(height: int, width: int) -> Any:
                 write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
 
     size, offset = height * width, TARGET.q8_offset
-    return helper(_named(tile, height, width))
+    return helper(_named(tile, height, width, panels_ahead, ahead))
 
 
-def _matmul(make_tile: Callable[[int, int], Any], shape: Tile, quantised: bool) -> Any:
+def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
     height, width = shape
-    tall, pair, single = make_tile(height, width), make_tile(2, STREAMS), make_tile(1, STREAMS)
+    # The fewer rows share a weight, the more a tile waits for memory. So the smaller ones ask for weights early.
+    tall, four = make_tile(height, width), make_tile(4, width, panels_ahead=width)
+    pair, single = make_tile(2, STREAMS, ahead=AHEAD), make_tile(1, STREAMS, ahead=AHEAD)
 
     def prepare(how: int, source: Any, norm: Any, eps: float, x: Any, first: int, stop: int, inputs: int) -> None:
         for row in range(first, stop):
@@ -113,14 +122,17 @@ def _matmul(make_tile: Callable[[int, int], Any], shape: Tile, quantised: bool) 
 
     def multiply(weights: Any, x: Any, out: Any, rows: int, first: int, stop: int, add: float) -> None:
         """Panels [first, stop) for all rows. A panel comes from memory once, and from the cache after that."""
-        in_tall_tiles = rows - rows % height
+        after_tall = rows - rows % height if rows >= MANY_ROWS else 0
+        after_fours = rows - (rows - after_tall) % 4
         for strip in range(first, stop, STREAMS):
             for panel in range(strip, min(strip + STREAMS, stop), width):
-                for row in range(0, in_tall_tiles, height):
+                for row in range(0, after_tall, height):
                     tall(weights, x, out, row, panel, stop - 1, add)
-            for row in range(in_tall_tiles, rows - 1, 2):
-                pair(weights, x, out, row, strip, stop - 1, add)
-            if (rows - in_tall_tiles) % 2:
+                for row in range(after_tall, after_fours, 4):
+                    four(weights, x, out, row, panel, stop - 1, add)
+            if rows - after_fours >= 2:
+                pair(weights, x, out, after_fours, strip, stop - 1, add)
+            if (rows - after_fours) % 2:
                 single(weights, x, out, rows - 1, strip, stop - 1, add)
 
     for function in (prepare, multiply):

@@ -50,7 +50,7 @@ class NumbaOperations:
         shapes = [(queries, padded(size))] * 2 + [(queries, 3 * LANES), (padded(size), keys), (attention.QUERIES, keys)]
         self._attention_scratch = tuple(aligned_zeros((threads, *shape), np.float32) for shape in shapes)
         self._spare = np.zeros((1, LANES), np.uint16)
-        self._capacity = 0
+        self._capacity, self._logits = 0, NO_VECTOR
 
     def _grow(self, rows: int) -> None:
         config = self.config
@@ -108,7 +108,9 @@ class NumbaOperations:
     def matmul(self, x: Rows, matrix: Matrix, add: Rows | None = None) -> Rows:
         out = self._outputs.get(matrix.outputs) if add is None else add.values
         if out is None:  # logits: too wide to keep room for every row
-            out = np.empty((x.used, padded(matrix.outputs)), np.float32)
+            if len(self._logits) < x.used or self._logits.shape[1] != padded(matrix.outputs):
+                self._logits = aligned_zeros((x.used, padded(matrix.outputs)), np.float32)
+            out = self._logits
         kernel = matmul_q8 if matrix.kind == Type.Q8_0 else matmul_floats
         scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales, matrix.bias)
         scale = 0.0 if add is None else self.config.residual_scale

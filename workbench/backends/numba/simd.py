@@ -139,6 +139,18 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     return _at(types.void, array, emit, vector)
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Ask for a cache line early. Any address will do, even one past the array."""
+
+    def emit(builder: Any, address: Any) -> None:
+        _call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, I8.as_pointer()), *map(I32, (0, 2, 1))
+        )
+
+    return _at(types.void, array, emit)
+
+
 # Arithmetic
 
 
@@ -173,6 +185,8 @@ def dot(_: Any, weights: Any, x: Any, total: Any) -> Any:
         if TARGET.name == "avx512":
             kind = ir.VectorType(I8, 64) if binding.llvm_version_info[0] >= 22 else ints.llvm
             return _call(builder, "llvm.x86.avx512.vpdpbusd.512", ints.llvm, total, *both(kind))
+        if TARGET.name == "neon":
+            return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", ints.llvm, total, *both(ir.VectorType(I8, 16)))
         pairs = both(ir.VectorType(I16, 2 * LANES))
         if TARGET.name == "avx2":
             return builder.add(total, _call(builder, "llvm.x86.avx2.pmadd.wd", ints.llvm, *pairs))

@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 
 import numba
 from llvmlite import binding
@@ -33,8 +34,9 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni"}
 TARGETS = {
     target.name: target
     for target in [
-        Target("avx512", _AVX512, 16, 4, (8, 2), (4, 2), 4, q8_offset=128),
+        Target("avx512", _AVX512, 16, 4, (6, 4), (4, 2), 4, q8_offset=128),
         Target("avx2", _AVX2, 8, 2, (6, 2), (4, 2), 2),
+        Target("neon", frozenset({"neon", "dotprod"}), 4, 4, (6, 4), (4, 2), 4),
         Target("portable", frozenset(), 4, 2, (4, 2), (4, 2), 2),
     ]
 }
@@ -44,10 +46,21 @@ def _enabled(features: str) -> set[str]:
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
 
 
+def _cpu_flags() -> list[str]:
+    """Linux's own list, which on Arm names more than LLVM asks for."""
+    try:
+        return Path("/proc/cpuinfo").read_text().split() if platform.machine() == "aarch64" else []
+    except OSError:
+        return []
+
+
 def host_features() -> set[str]:
     """What this CPU can execute."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return {"neon", "dotprod"}  # every Apple CPU has them, and LLVM cannot ask there
     try:
-        return _enabled(binding.get_host_cpu_features().flatten())
+        features = _enabled(binding.get_host_cpu_features().flatten())
+        return features | {"dotprod"} if "asimddp" in _cpu_flags() else features
     except RuntimeError:  # LLVM cannot ask on every platform
         return set()
 
