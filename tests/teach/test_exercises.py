@@ -13,6 +13,8 @@ from workbench.teach.exercises.judge import verdict
 
 # Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
 SLIPS = {
+    "decode_roof": ("(2 * 8e9)", "8e9", "2 bytes"),
+    "roofline": ("min(", "max(", "expected 50 but got 400"),
     "tied_share": ("(350 + 150)", "(350 + 150 + 150)", "the same 150 million"),
     "quantise_block": ("np.abs(values).max()", "values.max()", "values=[0.5, -2.0, 1.26]"),
     "cache_size": ("2 * 32 * 8", "32 * 8", "keys and values"),

@@ -67,6 +67,11 @@ def prepare(arguments: Namespace) -> None:
     for lookup in ("index", "scan", "tight-scan"):
         engine.cache.lookup = lookup
         engine.decode(0)
+    from workbench.measure.roofs import ladder, measure_roofs  # importing it compiles
+
+    measure_roofs(1, 1)
+    for rung in ladder(1, 32, 32, 1, 0).arms:
+        rung.run()
     print(f"The {active_target().name} kernels are compiled. The cache is {cache_folder()}.")
 
 

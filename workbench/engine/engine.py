@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from workbench.backends.choice import make_backend
-from workbench.backends.protocol import BROKEN, Batch
+from workbench.backends.protocol import BROKEN, Batch, Forward
 from workbench.cache.cells import checked_seq
 from workbench.cache.pool import MAX_POSITION
 from workbench.engine.cache import Cache
@@ -51,6 +51,7 @@ class Engine:
             self._backend.threads,
             self._backend.cuda_graphs,
         )
+        self._forward: Forward = forward
         self.cache = Cache(self.context, lookup, self._backend, model.config.vocab_size)
         if self.context > trained:
             warnings.warn(f"The context exceeds the {trained:,} tokens that {model.name} was trained on.", stacklevel=2)
@@ -74,7 +75,7 @@ class Engine:
             checked = check(step, self.model.config.vocab_size, self.cache)
             before = self.cache.mark(list(checked.rows_of))
             try:
-                answer = self._backend.run(forward, self._batch(checked), step.greedy)
+                answer = self._backend.run(self._forward, self._batch(checked), step.greedy)
                 if step.greedy and BROKEN in answer:
                     raise broken_logits()
                 return answer

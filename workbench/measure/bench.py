@@ -11,6 +11,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from workbench.engine.prefill import DEFAULT_BATCH_SIZE
+from workbench.measure.results import Row
+from workbench.model.model import Model
+from workbench.model.sources import load
 from workbench.errors import WorkbenchError, one_of
 from workbench.files import announce, child_environment
 from workbench.measure.contestants import Setup
@@ -129,3 +133,29 @@ def bench(
                 min((t for t in timings if t.setup.name == name), key=lambda t: statistics.median(t.seconds))
                 for name in (ours.name, *peers)
             ]
+
+
+def race_rows(model: Model, threads: int, prompt: int, generated: int, peers: Sequence[str], repeats: int) -> list[Row]:
+    """A lesson's race, on the model's own file, against those of `peers` that are installed."""
+    for peer in peers:
+        if not installed(peer):
+            print(f"{peer} is left out. To race it: pip install {PEERS[peer][1]}")
+    ours = Setup("workbench", str(model.path), max(prompt, generated), threads, DEFAULT_BATCH_SIZE)
+    races = bench(ours, [Test(prompt, 0, 0), Test(0, generated, 0)], list(filter(installed, peers)), repeats, print)
+    return [
+        Row(
+            arm=timing.setup.name + (" (float32)" if timing.setup.name == "transformers" else ""),
+            model=model.name,
+            weight_type=load(model.path).weight_type,
+            device="cpu",
+            threads=threads,
+            prompt_tokens=timing.test.prompt,
+            generated_tokens=timing.test.generated,
+            metric="throughput",
+            unit="tok/s",
+            samples=timing.rates,
+            disturbed=timing.disturbed,
+        )
+        for timings in races
+        for timing in timings
+    ]

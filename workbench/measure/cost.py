@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from workbench.model.config import Config
 from workbench.model.model import Model
+
+BYTES_PER_WEIGHT = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32}
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,43 @@ class Cost:
     def output_share(self) -> float:
         """The share of a full step's bytes that only logits need."""
         return self.output_bytes / (self.layer_bytes + self.output_bytes)
+
+
+class Roofs(NamedTuple):
+    """A machine's limits, each per second."""
+
+    bandwidth: float
+    float_rate: float
+    integer_rate: float
+
+
+class Work(NamedTuple):
+    bytes: float
+    flops: float
+    integers: bool = False
+
+    def seconds(self, roofs: Roofs) -> float:
+        """Reading and arithmetic overlap, so the slower of the two sets the time."""
+        return max(self.bytes / roofs.bandwidth, self.flops / (roofs.integer_rate if self.integers else roofs.float_rate))
+
+
+def attention_work(config: Config, rows: int, depth: int) -> Work:
+    """In all layers: K and V are read once, and each row multiplies by every K and V that it sees."""
+    window = config.window or math.inf
+    seen = sum(min(depth + row + 1, window) for row in range(rows))
+    cells = min(depth + 1, window) + rows - 1
+    return Work(2 * config.kv_values_per_token * cells, 4 * config.layers * config.heads * config.head_size * seen)
+
+
+def step_work(config: Config, weight_type: str, rows: int, depth: int) -> dict[str, Work]:
+    """A step of `rows` rows of one sequence after `depth` tokens, with logits for the last."""
+    cost, integers = Cost.of_shape(config, BYTES_PER_WEIGHT[weight_type]), weight_type == "q8_0"
+    return {
+        "layers": Work(cost.layer_bytes, 2 * cost.layer_weights * rows, integers),
+        "attention": attention_work(config, rows, depth),
+        "logits": Work(cost.output_bytes, 2 * cost.output_weights, integers),
+    }
+
+
+def predicted_seconds(config: Config, weight_type: str, rows: int, depth: int, roofs: Roofs) -> float:
+    return sum(work.seconds(roofs) for work in step_work(config, weight_type, rows, depth).values())

@@ -58,6 +58,18 @@ def lookup_arm(engine: Engine, lookup: str, tokens: int, name: str = "") -> Arm:
     return Arm(name or lookup, run, tokens, sizes, before, functools.partial(run, 1), 1 / tokens)
 
 
+def step_arm(engine: Engine, rows: int) -> Arm:
+    """Steps of `rows` rows with logits for the last, from the depth that the engine has now."""
+    depth, count = engine.length(), max(1, 8 // rows)
+
+    def run() -> None:
+        for _ in range(count):
+            engine.cache.seq_rm(0, depth, -1)
+            engine.prefill([0] * rows, batch_size=rows)
+
+    return Arm("batched" if rows > 1 else "decode", run, rows * count, conditions(engine, batch_size=rows, depth=depth))
+
+
 def _repeated(name: str, work: Callable[[], object], count: int, before: Callable[[], object], **sizes: int) -> Arm:
     def run() -> None:
         for _ in range(count):

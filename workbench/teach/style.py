@@ -43,7 +43,7 @@ PHASES = {
     "verify": RED,
     "again": SKY,
     "cached": GREEN,
-    "recomputed": GREY,
+    "recomputed": GREY, "workbench": BLUE, "plain": GREY, "+": BLUE, "llama.cpp": GREY, "transformers": GREY,
 }
 
 SETTINGS: Any = {

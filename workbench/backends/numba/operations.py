@@ -52,7 +52,7 @@ class NumbaOperations:
         self._spare = np.zeros((1, LANES), np.uint16)
         self._capacity, self._logits = 0, NO_VECTOR
 
-    def _grow(self, rows: int) -> None:
+    def grow(self, rows: int) -> None:
         config = self.config
 
         def array(width: int, dtype: Any = np.float32) -> Any:
@@ -78,7 +78,7 @@ class NumbaOperations:
     def begin(self, batch: Batch) -> None:
         """Work out what all layers of this step share."""
         if len(batch.tokens) > self._capacity:
-            self._grow(len(batch.tokens))
+            self.grow(len(batch.tokens))
         self.batch, self._blocks = batch, _attention_blocks(batch.origins)
         attention.fill_rotations(batch.positions, self.rope.frequencies, self.rope.gains, *self._rotations)
 

@@ -18,6 +18,13 @@ def quantise_block(answer: Any) -> None:
             raise Wrong(f"With values={values}, expected {expected} but got {got}.")
 
 
+def roofline(answer: Any) -> None:
+    for job, expected in [((100, 100, 50, 400), 50), ((6400, 100, 50, 400), 400), ((300, 100, 50, 400), 150)]:
+        described = "flops={}, size={}, bandwidth={}, peak={}".format(*job)
+        if not np.isclose(got := attempt(answer, described, *job), expected):
+            raise Wrong(f"With {described}, expected {expected} but got {got:g}. No job can pass either roof.")
+
+
 EXERCISES: dict[str, Exercise] = {
     "tied_share": prediction(
         150 / 500,
@@ -25,4 +32,10 @@ EXERCISES: dict[str, Exercise] = {
         {150 / 650: "Tied means that the embedding table and the output matrix are the same 150 million weights."},
     ),
     "quantise_block": quantise_block,
+    "decode_roof": prediction(
+        25,
+        "Every token reads all the weights once.",
+        {50: "Each weight is 2 bytes.", 1250: "That is the arithmetic roof. The memory roof is lower."},
+    ),
+    "roofline": roofline,
 }

@@ -1,0 +1,67 @@
+"""The charts of the roofline lesson."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from workbench.measure.cost import Roofs, Work, step_work
+from workbench.measure.results import Row
+from workbench.model.config import Config
+from workbench.teach.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, canvas, number, styled
+
+
+def total_work(config: Config, row: Row) -> Work:
+    """The bytes and FLOPs of the step that a row timed."""
+    parts = step_work(config, row.weight_type or "", row.batch_size or 1, row.depth or 0).values()
+    return Work(sum(part.bytes for part in parts), sum(part.flops for part in parts))
+
+
+@styled
+def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, marked: Row | None = None) -> Figure:
+    """Rows of single steps, in tok/s, under the measured roofs."""
+    figure, axes = canvas(title, 4.3, rows)
+    ends = np.array([0.5, 1500])
+    for name, rate in (("float32", roofs.float_rate), ("int8", roofs.integer_rate)):
+        xs = np.array([ends[0], rate / roofs.bandwidth, ends[1]])
+        axes.plot(xs, np.minimum(xs * roofs.bandwidth, rate) / 1e9, color=GREY)
+        axes.text(ends[1], rate / 1e9, f"{name} roof: {number(rate / 1e9)}", ha="right", va="bottom", color=GREY)
+    axes.text(2, 2.6 * roofs.bandwidth / 1e9, f"memory: {roofs.bandwidth / 1e9:.0f} GB/s", ha="right", va="bottom", color=GREY)
+    for kind, ink, marker in zip(dict.fromkeys(row.weight_type for row in rows), (BLUE, ORANGE), "os", strict=False):
+        for row in (row for row in rows if row.weight_type == kind):
+            work, size = total_work(config, row), row.batch_size or 1
+            x, per_rate = work.flops / work.bytes, work.flops / size / 1e9
+            axes.plot(x, row.median * per_rate, marker, color=ink, label=None if axes.lines[-1].get_color() == ink else str(kind).upper())
+            axes.vlines(x, row.low * per_rate, row.high * per_rate, color=ink, alpha=0.45, linewidth=3)
+            text = "decode" if size == 1 else str(size)
+            axes.annotate(text, (x, row.median * per_rate), (5, -11), textcoords="offset points", color=ink, fontsize=9)
+            if row is marked:
+                axes.scatter(x, row.median * per_rate, 220, facecolors="none", edgecolors=INK)
+    axes.set(xscale="log", yscale="log", xlim=ends, xlabel="FLOPs per byte read", ylabel="GFLOP/s")
+    axes.set_ylim(None, 1.7 * max(roofs[1:]) / 1e9)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+        axis.set_minor_formatter(NullFormatter())
+    axes.legend(loc="lower right", title="points: rows in the step")
+    return figure
+
+
+@styled
+def stacked(rows: Sequence[Row], title: str) -> Figure:
+    """A bar for each kind of step, cut into the shares of its parts, which are the rows' arms."""
+    steps = list(dict.fromkeys((row.batch_size, row.depth) for row in rows))
+    figure, axes = canvas(title, 2.1 + 0.4 * len(steps), rows)
+    for place, step in enumerate(steps):
+        parts = [row for row in rows if (row.batch_size, row.depth) == step]
+        total, left = sum(row.median for row in parts), 0.0
+        for row, ink in zip(parts, (BLUE, SKY, GREEN, "#8CD1BC", RED, ORANGE, PURPLE), strict=True):
+            share = 100 * row.median / total
+            axes.barh(place, share, left=left, color=ink, edgecolor="white", label=None if place else row.arm)
+            left += share
+        axes.text(101, place, f"{number(total)} ms", va="center")
+    names = [f"{'decode' if size == 1 else f'{size} rows'}, depth {depth:,}" for size, depth in steps]
+    axes.set_yticks(range(len(steps)), names)
+    axes.set(xlabel="share of the step's time (%)", xlim=(0, 100), ylim=(len(steps) - 0.5, -0.5))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, columnspacing=1, fontsize=9)
+    return figure
