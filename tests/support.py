@@ -85,3 +85,19 @@ def mean_kl(reference, other):
 
     p, q = log_softmax(reference), log_softmax(other)
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
+
+
+KEEP_A_ROW = """
+from workbench.measure.results import Row
+from workbench.teach.lesson import Lesson
+lesson = Lesson("kept", "<script>", None, None, 0, 1, False, output_dir)
+lesson.keep("e", [Row(arm="kept-arm", metric="m", unit="u", samples=[1])])
+"""
+
+
+def notebook(path, *cells, parameters='output_dir = "results"'):
+    import nbformat  # a bare GPU host has no Jupyter
+
+    first = nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[first, *map(nbformat.v4.new_code_cell, cells)]), path)
+    return str(path)

@@ -1,5 +1,6 @@
-"""Where the workbench keeps its files, and how it writes them so that none is ever seen half made."""
+"""Where the workbench keeps its files, how it writes them whole or not at all, and how it reads typed ones."""
 
+import codecs
 import os
 import sys
 import uuid
@@ -12,6 +13,15 @@ from filelock import FileLock
 from workbench.errors import WorkbenchError
 
 PACKAGE = Path(__file__).resolve().parent
+
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def cache_folder() -> Path:
@@ -58,10 +68,32 @@ def atomic(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text atomically."""
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def read_text(name: str) -> str:
+    """The text of a file, or of standard input for "-", with plain line ends and without a byte-order mark."""
+    where = "Standard input" if name == "-" else name
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {where}: {error.strerror}. Check the path.") from error
+    encoding = next((encoding for mark, encoding in MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data:
+        raise WorkbenchError(f"{where} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(
+            f"{where} is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}; it may be in a "
+            "legacy encoding such as Windows-1252. Save it as UTF-8."
+        ) from error
 
 
 @contextmanager

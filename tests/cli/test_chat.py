@@ -8,7 +8,7 @@ import transformers
 import workbench as wb
 from tests.support import rewrite
 from workbench.cli import main
-from workbench.cli.prompts import read_prompt
+from workbench.cli.generate import read_prompt
 from workbench.model import chat
 from workbench.model.sources import DEFAULT_MODEL
 

@@ -31,11 +31,13 @@ def test_a_full_disk_leaves_the_earlier_file_whole(results, tmp_path, monkeypatc
     write_results(tmp_path, results)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
+    write_bytes = Path.write_bytes
+
     def fill_up(path, *_, **__):
-        path.write_bytes(b"{half")
+        write_bytes(path, b"{half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_up)
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
     with pytest.raises(wb.WorkbenchError, match="No space left"):
         write_results(tmp_path, results)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

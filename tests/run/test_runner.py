@@ -6,11 +6,11 @@ import nbformat
 import pytest
 from nbformat import v4
 
-from tests.support import python
+from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main
 from workbench.run.folder import locked
 from workbench.run.lab import copy_lessons
-from workbench.run.notebooks import all_lessons, find_lesson
+from workbench.run.notebooks import all_lessons, course_pages, find_lesson
 
 FAULTS = {
     "plain": ("1 / 0", "ZeroDivisionError"),
@@ -28,18 +28,6 @@ FAULTS = {
     ),
     "death": ("import os; os._exit(9)", "the kernel died"),
 }
-KEEP_A_ROW = """
-from workbench.measure.results import Row
-from workbench.teach.lesson import Lesson
-lesson = Lesson("kept", "<script>", None, None, 0, 1, False, output_dir)
-lesson.keep("e", [Row(arm="kept-arm", metric="m", unit="u", samples=[1])])
-"""
-
-
-def notebook(path, *cells, parameters='output_dir = "results"'):
-    first = v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})
-    nbformat.write(v4.new_notebook(cells=[first, *map(v4.new_code_cell, cells)]), path)
-    return str(path)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -132,7 +120,7 @@ def test_lab_copies_only_missing_lessons(tmp_path):
     (tmp_path / "00_start.ipynb").write_text("my work")
     copy_lessons(tmp_path)
     assert (tmp_path / "00_start.ipynb").read_text() == "my work"
-    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in all_lessons()}
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in [*all_lessons(), *course_pages()]}
 
 
 @pytest.mark.parametrize("name", ["3", "03", "cpu_batching", "03_cpu_batching", "03_cpu_batching.ipynb"])

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from workbench.backends.choice import BACKENDS
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
-from workbench.cli.prompts import read_prompt
 from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.engine.sampling import Sampler
 from workbench.errors import WorkbenchError
-from workbench.files import announce
+from workbench.files import announce, read_text
 from workbench.model.sources import load
 
 
@@ -36,6 +35,11 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
         seconds = arrivals[-1] - arrivals[0]
         lines.append(f"decode: {steps} steps in {1000 * seconds:.0f} ms, {steps / seconds:.1f} tok/s")
     return "\n".join(lines)
+
+
+def read_prompt(name: str) -> str:
+    """Editors and `echo` end a text with a line break, which would change what the model writes next."""
+    return read_text(name).removesuffix("\n")
 
 
 def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:

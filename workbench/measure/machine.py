@@ -49,7 +49,7 @@ def describe_machine() -> dict[str, Any]:
 def machine_text(machine: dict[str, Any]) -> str:
     """One line for a caption."""
     kernels = f", {machine['kernels']} kernels" if machine.get("kernels") else ""
-    return f"{machine['cpu']}, {machine['cores']} cores{kernels}" + (
+    return f"{machine.get('cpu')}, {machine.get('cores')} cores{kernels}" + (
         f", {machine['gpu']}" if machine.get("gpu") else ""
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 from workbench.errors import WorkbenchError, one_of, real_number
@@ -15,6 +16,14 @@ from workbench.files import write_text
 
 FORMAT = 1
 ORIGINS = ("measured", "recorded", "published", "estimated")
+
+
+def _check_types(record: Any) -> None:
+    """A handed-in file may hold anything."""
+    for column in fields(record):
+        kind = column.type.__origin__ if isinstance(column.type, GenericAlias) else column.type
+        if not isinstance(value := getattr(record, column.name), kind):  # type: ignore[arg-type]
+            raise WorkbenchError(f"The field {column.name} cannot be {value!r:.40}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,8 +155,11 @@ def read_results(path: Path) -> Results:
             )
         content["rows"] = [Row(**row) for row in content["rows"]]
         content["charts"] = [Chart(**chart) for chart in content["charts"]]
-        return Results(**content)
+        results = Results(**content)
+        for record in (results, *results.rows, *results.charts):
+            _check_types(record)
+        return results
     except WorkbenchError as error:
         raise WorkbenchError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise WorkbenchError(f"{path} is damaged or is no results file ({error!r}). Run the lesson again.") from error

@@ -18,6 +18,10 @@ from workbench.run.kernel import KERNEL_NAME, kernel_home
 from workbench.run.notebooks import read_notebook
 
 
+def _place(count: int, source: str) -> str:
+    return f"in cell [{count}] ({source.strip().splitlines()[0][:60]})"
+
+
 @dataclass
 class Execution:
     """The notebook as far as it ran."""
@@ -32,7 +36,7 @@ class Execution:
 
     def on_cell_execute(self, cell: Any, cell_index: int) -> None:
         count = sum(earlier.cell_type == "code" for earlier in self.notebook.cells[: cell_index + 1])
-        self.place = f"in cell [{count}] ({cell.source.strip().splitlines()[0][:60]})"
+        self.place = _place(count, cell.source)
 
 
 def _reason(error: Exception, timeout: float) -> str:
@@ -45,9 +49,15 @@ def _reason(error: Exception, timeout: float) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def execute(path: Path, parameters: dict[str, Any], timeout: float, **client_options: Any) -> Execution:
-    """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on."""
+def execute(path: Path, parameters: dict[str, Any], timeout: float, folder: str | None = None, **client_options: Any) -> Execution:
+    """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on.
+
+    `folder` is the kernel's working folder, if it is not to be ours.
+    """
     run, start = Execution(read_notebook(path)), time.monotonic()
+    for cell in run.notebook.cells:  # a cell that is never reached must not show an earlier run's output
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # it would repeat what `failure` says
     try:
         with kernel_home() as home:
@@ -68,6 +78,7 @@ def execute(path: Path, parameters: dict[str, Any], timeout: float, **client_opt
                 progress_bar=False,
                 coalesce_streams=True,
                 stderr_file=sys.stderr,
+                resources={"metadata": {"path": folder}},
                 kernel_manager_class=Manager,
                 shutdown_kernel="immediate",
                 timeout_func=lambda _cell: max(1, math.ceil(start + timeout - time.monotonic())),
@@ -76,7 +87,8 @@ def execute(path: Path, parameters: dict[str, Any], timeout: float, **client_opt
                 **client_options,
             )
     except Exception as error:  # whatever went wrong, the other lessons should still run
-        run.failure = f"{run.place}: {_reason(error, timeout)}"
+        place = _place(error.exec_count, error.source) if isinstance(error, papermill.PapermillExecutionError) else run.place
+        run.failure = f"{place}: {_reason(error, timeout)}"
     run.notebook.metadata.get("papermill", {}).pop("input_path", None)
     run.seconds = time.monotonic() - start
     return run

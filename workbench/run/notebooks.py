@@ -16,6 +16,11 @@ def all_lessons() -> list[Path]:
     return sorted(shipped("notebooks").glob("*.ipynb"))
 
 
+def course_pages() -> list[Path]:
+    """The first page, and the glossary."""
+    return [shipped("notebooks") / name for name in ("README.md", "glossary.md")]
+
+
 def find_lesson(name: str) -> Path:
     """A lesson by path, by name ("03_cpu_batching" or "cpu_batching") or by number ("3")."""
     if name.endswith(".ipynb") and Path(name).is_file():
@@ -39,7 +44,7 @@ def find_lessons(names: Sequence[str]) -> list[Path]:
 def read_notebook(path: Path) -> Any:
     try:
         notebook = nbformat.read(path, as_version=4)
-        nbformat.validate(notebook)
+        nbformat.validate(notebook, relax_add_props=True)
     except Exception as error:  # nbformat has no common base for its errors
         reason = str(error).partition("\n")[0]
         raise WorkbenchError(f"{path} cannot be read as a notebook: {reason}") from error
@@ -52,9 +57,13 @@ def title(notebook: Any) -> str:
     return next((line.removeprefix("# ") for line in lines if line.startswith("# ")), "")
 
 
+def parameter_cells(path: Path) -> list[Any]:
+    return [cell for cell in read_notebook(path).cells if "parameters" in cell.metadata.get("tags", [])]
+
+
 def defaults(path: Path) -> dict[str, Any]:
     """The values in the `parameters` cell."""
-    cells = [cell for cell in read_notebook(path).cells if "parameters" in cell.metadata.get("tags", [])]
+    cells = parameter_cells(path)
     try:
         return {name: ast.literal_eval(value) for cell in cells for name, value in assignments(cell.source).items()}
     except (SyntaxError, ValueError) as error:

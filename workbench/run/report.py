@@ -1,6 +1,10 @@
 """The pages of a run. They load no script, font or image from anywhere else, so they read offline."""
 
 import copy
+import re
+from collections.abc import Collection
+from pathlib import Path
+from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +17,8 @@ from workbench.measure.results import Results
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 WIDGET_NOTE = '<p class="aside">In JupyterLab, live controls stand here: run <code>workbench lab</code>.</p>'
+
+PAGES = {"README.md": "course.html", "glossary.md": "glossary.html"}
 
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("workbench.run"), autoescape=True, trim_blocks=True)
 TEMPLATES.filters["machine"] = machine_text
@@ -41,12 +47,31 @@ def _for_reading(notebook: Any) -> Any:
     return notebook
 
 
-def lesson_page(notebook: Any, outcome: Outcome) -> str:
+def _linked(body: str, present: Collection[str], root: str) -> str:
+    """Point links between lessons at the report's pages. One to a page that it lacks becomes plain text."""
+    targets = {f"{name}.ipynb": f"{root}{name}/{name}.html" for name in present if "." not in name}
+    targets |= {name: root + page for name, page in PAGES.items() if present}
+
+    def relink(link: re.Match[str]) -> str:
+        return f'<a href="{targets[link[1]]}">{link[2]}</a>' if link[1] in targets else link[2]
+
+    return re.sub(r'<a href="(\w+\.(?:ipynb|md))">(.*?)</a>', relink, body)
+
+
+def lesson_page(notebook: Any, outcome: Outcome, siblings: Collection[str]) -> str:
+    """`siblings` are the lessons of the same run."""
     exporter = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
     exporter.exclude_anchor_links = True
-    body, _ = exporter.from_notebook_node(_for_reading(notebook))
-    code_style = HtmlFormatter().get_style_defs(".highlight")
-    return TEMPLATES.get_template("lesson.html").render(outcome=outcome, body=body, code_style=code_style)
+    body = _linked(exporter.from_notebook_node(_for_reading(notebook))[0], siblings, "../")
+    code_style, index = HtmlFormatter().get_style_defs(".highlight"), "../index.html" if siblings else None
+    page = TEMPLATES.get_template("lesson.html")
+    return page.render(title=outcome.title or outcome.name, failure=outcome.failure, index=index, body=body, code_style=code_style)
+
+
+def course_page(path: Path, lessons: Collection[str]) -> str:
+    text = path.read_text("utf-8")
+    body = _linked(markdown2html_mistune(text).replace("&#182;", ""), lessons, "")
+    return TEMPLATES.get_template("lesson.html").render(title=text.splitlines()[0].lstrip("# "), index="index.html", body=body)
 
 
 def index_page(outcomes: list[Outcome], planned: int) -> str:

@@ -1,5 +1,6 @@
 """`workbench run`: execute lessons one after another, and leave a folder that can be mailed."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from workbench.measure.results import read_results, write_rows
 from workbench.run import report
 from workbench.run.execute import execute
 from workbench.run.folder import EARLIER, locked, make_room
-from workbench.run.notebooks import defaults, title
+from workbench.run.notebooks import course_pages, defaults, title
 
 INDEX, ALL_ROWS = "index.html", "results.csv"
 
 
-def run_lesson(path: Path, parameters: dict[str, Any], folder: Path, timeout: float) -> report.Outcome:
+def run_lesson(path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = ()) -> report.Outcome:
     """Run one lesson into `folder`. If it fails, what it made until then stays."""
     if "output_dir" in defaults(path):
         parameters = parameters | {"output_dir": str(folder.resolve())}
@@ -27,7 +28,7 @@ def run_lesson(path: Path, parameters: dict[str, Any], folder: Path, timeout: fl
             read_results(file) for file in sorted(folder.glob("*.json")) if file.with_suffix(".csv").exists()
         ]
         write_text(folder / f"{path.stem}.ipynb", nbformat.writes(run.notebook))
-        write_text(folder / f"{path.stem}.html", report.lesson_page(run.notebook, outcome))
+        write_text(folder / f"{path.stem}.html", report.lesson_page(run.notebook, outcome, siblings))
         outcome.has_page = True
     except WorkbenchError as error:
         outcome.failure = outcome.failure or f"while saving: {error}"
@@ -41,10 +42,13 @@ def run_lessons(lessons: dict[Path, dict[str, Any]], folder: Path, timeout: floa
         raise WorkbenchError(f"The output folder uses the name {clash[0].stem!r} itself. Rename {clash[0]}.")
     outcomes: list[report.Outcome] = []
     with locked(folder):
-        make_room(folder, [INDEX, ALL_ROWS, *(path.stem for path in lessons)])
+        names = [path.stem for path in lessons]
+        make_room(folder, [INDEX, ALL_ROWS, *report.PAGES.values(), *names])
+        for page in course_pages():
+            write_text(folder / report.PAGES[page.name], report.course_page(page, names))
         for path, parameters in lessons.items():
             announce(f"{path.stem}: running")
-            outcomes.append(outcome := run_lesson(path, parameters, folder / path.stem, timeout))
+            outcomes.append(outcome := run_lesson(path, parameters, folder / path.stem, timeout, names))
             try:
                 write_rows(folder / ALL_ROWS, (row for o in outcomes for results in o.results for row in results.rows))
                 write_text(folder / INDEX, report.index_page(outcomes, planned=len(lessons)))

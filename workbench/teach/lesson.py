@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from workbench.backends.numba.threads import thread_count
 from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError, whole_number
-from workbench.files import atomic, shipped
+from workbench.files import shipped, write_bytes
 from workbench.measure.machine import describe_machine, machine_text
 from workbench.measure.results import Chart, Results, Row, now, write_results
 from workbench.measure.timing import Arm, interleave
@@ -26,8 +26,13 @@ from workbench.teach.parameters import from_text, injected_names, name_list, siz
 
 
 @functools.lru_cache(maxsize=3)
-def _load_once(source: str, weight_type: str | None, _changed_at: float) -> Model:
+def _load(source: str, weight_type: str | None, _changed_at: float) -> Model:
     return load(source, weight_type)
+
+
+def load_once(source: str, weight_type: str | None) -> Model:
+    """Running a cell again does not load its model again, unless the file has changed."""
+    return _load(source, weight_type, os.path.getmtime(source) if os.path.exists(source) else 0.0)
 
 
 def prompt_text(name: str) -> str:
@@ -85,17 +90,16 @@ class Lesson:
         return self.quick and name not in self._set_by_caller
 
     def load(self, weight_type: str | None = None) -> Model:
-        """The lesson's model, in its own weight type or another. Running the cell again does not load it again."""
-        changed_at = os.path.getmtime(self.source) if os.path.exists(self.source) else 0.0
-        model = _load_once(self.source, self.weight_type, changed_at)
-        return model if weight_type in (None, model.weight_type) else _load_once(self.source, weight_type, changed_at)
+        """The lesson's model, in its own weight type or another."""
+        model = load_once(self.source, self.weight_type)
+        return model if weight_type in (None, model.weight_type) else load_once(self.source, weight_type)
 
     def load_with_ngrams(self) -> Model:
         """The lesson's model if it embeds n-grams, and otherwise the synthetic one that does."""
         if (model := self.load()).config.ngrams:
             return model
         print(f"{model.name} never asks for previous tokens, so the lookups are timed on synth:{NGRAM_SHAPE}.")
-        return _load_once(f"synth:{NGRAM_SHAPE}", self.weight_type, 0.0)
+        return load_once(f"synth:{NGRAM_SHAPE}", self.weight_type)
 
     def engine(self, model: Model, context: int, **options: Any) -> Engine:
         """An engine with the lesson's threads, whose kernels have run once."""
@@ -126,8 +130,7 @@ class Lesson:
         chart = Chart(f"{self.results.lesson}-{name}", style.title_of(figure))
         images = {kind: style.render(figure, kind) for kind in ("png", "svg")}
         for kind, image in images.items():
-            with atomic(self.folder / f"{chart.stem}.{kind}") as partial:
-                partial.write_bytes(image)
+            write_bytes(self.folder / f"{chart.stem}.{kind}", image)
         self.results.charts = list(({c.stem: c for c in self.results.charts} | {chart.stem: chart}).values())
         self._save()
         display(Image(images["png"], width=style.SHOWN_WIDTH, alt=chart.title))

@@ -1,0 +1,89 @@
+"""The real JupyterLab in a real browser."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from workbench.run.lab import copy_lessons
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
+PATIENCE = 240_000  # ms
+QUIET = ["--no-browser", "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    home = tmp_path_factory.mktemp("lab")
+    copy_lessons(home / "lessons")
+    for path in home.glob("lessons/*.ipynb"):
+        path.write_text(path.read_text().replace("quick = False", "quick = True"))
+    private = {name: str(home / name) for name in ("JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")}
+    command = [sys.executable, "-m", "workbench", "lab", home / "lessons", *QUIET]
+    with (home / "log").open("w") as log, subprocess.Popen(command, stderr=log, env=os.environ | private) as server:
+        try:
+            for _ in range(600):
+                if found := re.search(r"(http://127\.0\.0\.1:\d+)\S*(\?token=\w+)", (home / "log").read_text()):
+                    break
+                time.sleep(0.2)
+            assert found, (home / "log").read_text()
+            yield found[1], found[2]
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
+        page = browser.new_page(viewport={"width": 1200, "height": 9000})  # every cell is in view, and so is drawn
+        page.set_default_timeout(PATIENCE)
+        yield page
+        browser.close()
+
+
+def run_all(page, last_words):
+    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]:visible").wait_for()
+    page.click('.lm-MenuBar-itemLabel:text-is("Run")')
+    page.click('.lm-Menu-itemLabel:text-is("Run All Cells")')
+    errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback")
+    page.locator(".jp-OutputArea-output", has_text=last_words).or_(errors).first.wait_for()
+    expect(errors).to_have_count(0)
+
+
+def test_the_server_wants_its_token(address):
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{address[0]}/api/contents")
+
+
+def test_from_the_first_page_to_a_lesson_whose_control_redraws_its_chart(address, page):
+    page.goto("/".join(address))
+    page.get_by_role("link", name="01 CPU split").click()
+    run_all(page, "Batching goes after that")
+    chart = page.locator("img.widget-image")
+    before = chart.screenshot(), chart.get_attribute("src")
+    page.locator(".noUi-handle").first.press("ArrowRight")
+    expect(chart).not_to_have_attribute("src", before[1], timeout=PATIENCE)
+    expect(page.get_by_text("Working…")).to_have_count(0, timeout=PATIENCE)
+    assert chart.screenshot() != before[0]
+    expect(page.locator(".jp-OutputArea-output", has_text="Error")).to_have_count(0)
+
+
+def test_the_playground_streams_keeps_text_as_text_and_stops(address, page):
+    page.goto(f"{address[0]}/doc/tree/playground.ipynb{address[1]}")
+    run_all(page, "the first token took")
+    page.locator(".widget-textarea textarea").fill("<script>$1+1$ " * 150)
+    page.get_by_role("button", name="Race", exact=True).click()
+    panel = page.locator(".widget-html-content", has_text="A: numba")
+    expect(panel).to_contain_text("prefill", timeout=PATIENCE)
+    page.get_by_role("button", name="Stop", exact=True).click()
+    expect(page.get_by_role("button", name="Race", exact=True)).to_be_enabled(timeout=PATIENCE)
+    assert panel.inner_text().count("stopped") == 2

@@ -1,0 +1,44 @@
+import csv
+import json
+
+from workbench.cli import main
+from workbench.measure.results import Results, Row, write_results
+
+
+def hand_in(folder, small, large, threads=2):
+    rows = [
+        Row(lesson="l", experiment="e", arm="a", batch_size=size, threads=threads, metric="m", unit="u", samples=samples)
+        for size, samples in ((1, small), (8, large))
+    ]
+    write_results(folder, Results("l", "2026", {}, {"cpu": "<script>$x$"}, rows, takeaway="Done."))
+    return folder / "l.json"
+
+
+def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hand_in(tmp_path / "a/results/l", [9, 10, 11], [50, 51])
+    hand_in(tmp_path / "a/results/earlier/old", [1, 1], [1, 1])
+    hand_in(tmp_path / "b/results/l", [10.5, 12], [100, 104], threads=4)
+    hand_in(tmp_path / "_c/results", [10], [20, 30])
+    for name, change in {"newer": {"format": 99}, "odd": {"lesson": ["x"]}, "empty": {"rows": [{}]}}.items():
+        file = hand_in(tmp_path / "d" / name, [1], [1])
+        file.write_text(json.dumps(json.loads(file.read_text()) | change))
+
+    assert main(["compare", "a/results", "b/results", "_c/results", "d", "absent"]) == 0
+    warnings = capsys.readouterr().err.splitlines()
+    assert len(warnings) == 4 and all(any(name in line for line in warnings) for name in ("newer", "odd", "empty", "absent"))
+    rows = list(csv.DictReader((tmp_path / "comparison/comparison.csv").read_text().splitlines()))
+    assert [(r["run"], r["case"], r["verdict"], r["differs_in"]) for r in rows] == [
+        ("a/results", "a, batch_size=1", "baseline", ""),
+        ("a/results", "a, batch_size=8", "baseline", ""),
+        ("b/results", "a, batch_size=1", "within noise", "threads"),
+        ("b/results", "a, batch_size=8", "higher", "threads"),
+        ("_c/results", "a, batch_size=1", "noise unknown", ""),
+        ("_c/results", "a, batch_size=8", "lower", ""),
+    ]
+    page = (tmp_path / "comparison/index.html").read_text()
+    assert "<script>" not in page and "2 of 3 differences exceed the noise" in page
+
+
+def test_nothing_readable_is_an_error(tmp_path):
+    assert main(["compare", str(tmp_path), "-o", str(tmp_path / "out")]) == 1

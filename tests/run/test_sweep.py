@@ -1,0 +1,116 @@
+import csv
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import distributed
+import pytest
+
+import workbench as wb
+from tests.support import notebook
+from workbench.cli import main
+from workbench.run.plan import points, read_plan
+
+# Notes each start and end in `log`, and waits while a file named for its size exists.
+POINT = """
+import os, pathlib, time
+from workbench.measure.results import Row
+from workbench.teach.lesson import Lesson
+note = lambda event: print(event, size, os.getppid(), file=open(log, "a"), flush=True)
+note("start")
+while pathlib.Path(f"{log}.{size}").exists():
+    time.sleep(0.05)
+lesson = Lesson("toy", model, None, None, 0, 1, False, output_dir)
+lesson.keep("e", [Row(arm="a", model=model, metric="m", unit="u", samples=[8 / size, 9 / size])])
+lesson.finish("Done.")
+note("end")
+"""
+
+
+@pytest.fixture
+def toy(tmp_path):
+    parameters = f"size = 1\nmodel = 'm'\nlog = {str(tmp_path / 'log')!r}\noutput_dir = ''"
+    (tmp_path / "log").touch()
+    return ["sweep", notebook(tmp_path / "toy.ipynb", POINT, parameters=parameters), "-o", str(tmp_path / "out")]
+
+
+def events(tmp_path):
+    return [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def wait_for_start(tmp_path, size):
+    for _ in range(2400):
+        if found := [pid for event, own, pid in events(tmp_path) if (event, own) == ("start", size)]:
+            return int(found[0])
+        time.sleep(0.05)
+    pytest.fail(f"size {size} never started")
+
+
+def table(tmp_path):
+    return list(csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines()))
+
+
+def test_a_killed_sweep_resumes_and_a_failed_point_stops_no_other(toy, tmp_path, capsys):
+    command = [*toy, "--grid", "size=1,2,0,4", "--grid", "model==1+1 <script> $x$"]
+    (tmp_path / "log.2").touch()
+    with subprocess.Popen([sys.executable, "-m", "workbench", *command]) as first:
+        wait_for_start(tmp_path, "2")
+        first.kill()
+    (tmp_path / "log.2").unlink()
+    assert main(command) == 1
+    report = capsys.readouterr().err
+    assert "1 are done already" in report and "toy (size=0, " in report and "ZeroDivisionError" in report
+    assert [size for event, size, _ in events(tmp_path) if event == "start"] == ["1", "2", "2", "0", "4"]
+    assert [(row["grid_size"], row["low"]) for row in table(tmp_path)] == [("1", "8.0"), ("2", "4.0"), ("4", "2.0")]
+    assert table(tmp_path)[0]["grid_model"] == table(tmp_path)[0]["model"] == "'=1+1 <script> $x$"
+    assert "<script>" not in (tmp_path / "out/index.html").read_text() and (tmp_path / "out/charts/01.png").exists()
+
+
+def test_on_dask_a_worker_may_die_and_none_runs_two_points_at_once(toy, tmp_path):
+    (tmp_path / "log.2").touch()
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster:
+        command = [*toy, "--grid", "size=1,2,4,8", "--scheduler", cluster.scheduler_address]
+        with subprocess.Popen([sys.executable, "-m", "workbench", *command]) as sweep:
+            try:
+                os.kill(victim := wait_for_start(tmp_path, "2"), signal.SIGKILL)
+                (tmp_path / "log.2").unlink()
+                assert sweep.wait(timeout=300) == 0
+            finally:
+                sweep.kill()
+    assert [row["grid_size"] for row in table(tmp_path)] == ["1", "2", "4", "8"]
+    workers = {pid for event, _, pid in events(tmp_path) if event == "start"} - {str(victim)}
+    for worker in workers:
+        own = [event for event, _, pid in events(tmp_path) if pid == worker]
+        assert own == ["start", "end"] * (len(own) // 2)
+    assert [size for event, size, _ in events(tmp_path) if event == "start"].count("2") == 2
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_sweep_file(tmp_path, encoding, newline):
+    text = 'lessons = ["cpu_split", 3]\nquick = true\n[parameters]\nprompt_lengths = [4, 8]\n[grid]\nbatch_size = [8, 32]\n'
+    (tmp_path / "s.toml").write_text(text, encoding, newline=newline)
+    fixed = {"quick": True, "prompt_lengths": [4, 8]}
+    assert [(point.lesson, point.parameters) for point in points(read_plan(str(tmp_path / "s.toml")))] == [
+        ("01_cpu_split", fixed),  # it has no batch_size, so it runs once
+        ("03_cpu_batching", fixed | {"batch_size": 8}),
+        ("03_cpu_batching", fixed | {"batch_size": 32}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("lesson = [3]", "cannot use lesson"),
+        ("lessons = [3", "not valid TOML"),
+        ("lessons = [3]\n[grid]\nbatchsize = [1]", "Did you mean"),
+        ("lessons = [3]\n[grid]\nseed = []", "at least one value"),
+        ("", "at least one lesson"),
+    ],
+)
+def test_a_bad_sweep_file(tmp_path, text, cause):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        points(read_plan(str(tmp_path / "s.toml")))

@@ -1,0 +1,89 @@
+"""`check`, `sweep` and `compare`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from workbench.cli.options import AddCommand, add_run_options
+from workbench.errors import WorkbenchError, real_number
+from workbench.files import announce, write_text
+
+
+def _print_table(lines: Sequence[Sequence[str]]) -> None:
+    """Text from handed-in files must not be able to steer the terminal."""
+    plain = [["".join(char if char.isprintable() else " " for char in cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
+    for line in plain:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def check(arguments: Namespace) -> None:
+    from workbench.measure.results import csv_text
+    from workbench.run.marking import Mark, mark
+
+    timeout, columns = real_number("--timeout", arguments.timeout, 1), ["notebook", "exercise", "status", "problem"]
+    marks: list[Mark] = []
+    for path in arguments.notebooks:
+        announce(f"Running {path}")
+        marks += mark(path, timeout)
+        write_text(arguments.output, csv_text(columns, map(asdict, marks)))
+    _print_table([columns, *([m.notebook, m.exercise, m.status, m.problem[:100]] for m in marks)])
+    announce(f"Wrote {arguments.output}.")
+
+
+def sweep(arguments: Namespace) -> None:
+    from workbench.run import plan as plans
+    from workbench.run.sweep import sweep
+
+    files = [name for name in arguments.lessons if name.lower().endswith(".toml")]
+    if len(files) > 1:
+        raise WorkbenchError("Name only one sweep file.")
+    plan = plans.read_plan(files[0]) if files else plans.Plan()
+    grid, fixed = plans.grid_flags(arguments.grid), dict(arguments.parameter)
+    plan.lessons += [name for name in arguments.lessons if name not in files]
+    plan.grid = {name: values for name, values in plan.grid.items() if name not in fixed} | grid
+    plan.parameters = {name: value for name, value in plan.parameters.items() if name not in grid} | fixed
+    plan.quick |= arguments.quick
+    points = plans.points(plan)
+    if arguments.dry_run:
+        _print_table([[point.lesson, repr(point.parameters)] for point in points])
+        return
+    failures = sweep(points, arguments.output, arguments.timeout, arguments.scheduler)
+    print(arguments.output / "index.html")
+    if failures:
+        raise WorkbenchError(f"{len(failures)} of {len(points)} points failed. The same command tries only those again.")
+
+
+def compare(arguments: Namespace) -> None:
+    from workbench.run.compare import compare_folders
+
+    entries = compare_folders(arguments.folders, arguments.output)
+    lines = [
+        [e.row.lesson, e.row.experiment, e.case, e.run, "" if e.ratio is None else f"{e.ratio:.2f}", e.verdict]
+        for e in entries
+        if e.verdict != "baseline"
+    ]
+    _print_table([["lesson", "experiment", "case", "run", "ratio", "verdict"], *lines])
+    print(arguments.output / "index.html")
+
+
+def add_commands(command: AddCommand) -> None:
+    parser = command("check", "Run handed-in notebooks and list which exercises pass. This executes their code.")
+    parser.add_argument("notebooks", nargs="+", type=Path, metavar="NOTEBOOK")
+    parser.add_argument("--timeout", type=float, default=300, metavar="S", help="seconds per notebook (default: 300)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("check.csv"), metavar="FILE", help="default: check.csv")
+    parser.set_defaults(run=check)
+
+    parser = command("sweep", "Run lessons at every point of a grid. Run it again to resume.")
+    parser.add_argument("lessons", nargs="+", metavar="LESSON", help="a name, a number, a notebook or a .toml file")
+    parser.add_argument("--grid", action="append", default=[], metavar="NAME=A,B", help="one run for each item")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run the points on this Dask scheduler's workers")
+    parser.add_argument("--dry-run", action="store_true", help="only list the points")
+    add_run_options(parser, "sweep")
+    parser.set_defaults(run=sweep)
+
+    parser = command("compare", "Overlay the results of several runs or machines, against the first.")
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("-o", "--output", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison")
+    parser.set_defaults(run=compare)

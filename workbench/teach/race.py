@@ -1,0 +1,166 @@
+"""The playground's race: two configurations answer one prompt, in turn, while a panel shows each step."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import HTML
+
+from workbench.backends.choice import BACKENDS
+from workbench.engine.prefill import MODES
+from workbench.errors import WorkbenchError
+from workbench.measure.arms import conditions
+from workbench.measure.results import Row
+from workbench.teach import controls, guard, style, views
+from workbench.teach.lesson import Lesson, load_once
+from workbench.teach.pool_view import pool
+
+REDRAW_SECONDS = 0.15
+
+
+@dataclass
+class Lane:
+    """One configuration, and how far it has come. Its clock runs only during its own steps."""
+
+    model: str
+    backend: str
+    mode: str
+    batch_size: int
+    state: str = "waiting"
+    text: str = ""
+    cells: str = ""
+    steps: list[tuple[str, float]] = field(default_factory=list)  # (phase, seconds)
+    first_token: float | None = None
+    conditions: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}, {self.mode}" + (f" by {self.batch_size}" if self.mode == "batched" else "")
+
+    @property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.steps)
+
+
+def run_lane(lesson: Lesson, lane: Lane, prompt: str, tokens: int, stop: threading.Event, changed: Callable[[], None]) -> None:
+    """Prefill and decode step by step, so that the race can stop between any two."""
+    model = load_once(lane.model, lesson.weight_type)
+    if not (ids := model.tokenizer.encode(prompt)):
+        raise WorkbenchError("The prompt is empty. Type something.")
+    engine = lesson.engine(model, len(ids) + tokens, backend=lane.backend)
+    lane.conditions, lane.state = conditions(engine, prompt_tokens=len(ids)), "prefill"
+    steps, made, counts = MODES[lane.mode](ids, 0, 0, lane.batch_size), list[int](), engine._backend.counts
+    while len(made) < tokens and not model.tokenizer.end_tokens.intersection(made) and not stop.is_set():
+        step, start = next(steps, None), time.perf_counter() - counts.capture_seconds
+        logits = engine.step(step) if step else engine.decode(made[-1])[None]
+        lane.steps.append((lane.mode if step else "decode", time.perf_counter() - counts.capture_seconds - start))
+        if engine.length() >= len(ids):
+            made.append(int(logits[-1].argmax()))
+            lane.first_token, lane.state = lane.first_token or lane.seconds, "decode"
+        lane.text, lane.cells = "".join(model.tokenizer.stream(made)), pool(engine, labels=False).data
+        changed()
+    lane.state = "stopped" if stop.is_set() else "done"
+
+
+def draw(lanes: list[Lane]) -> HTML:
+    """Both timelines share one scale."""
+    longest, parts = max(lane.seconds for lane in lanes) or 1, []
+    for letter, lane in zip("AB", lanes, strict=True):
+        bars = "".join(
+            f'<span style="flex:none;width:{100 * seconds / longest:.3f}%;background:{style.colour(phase)};'
+            f'opacity:{1 - 0.3 * (index % 2)}"></span>'
+            for index, (phase, seconds) in enumerate(lane.steps)
+        )
+        first = "" if lane.first_token is None else f" · first token after <b>{1000 * lane.first_token:,.0f} ms</b>"
+        parts.append(
+            f'<div style="margin-bottom:1.2em"><b>{letter}: {escape(lane.name)}</b> · {lane.state}{first} · '
+            f"{len(lane.steps)} steps in {1000 * lane.seconds:,.0f} ms"
+            f'<div style="display:flex;height:18px;margin:4px 0;background:rgba(128,128,128,.15)">{bars}</div>'
+            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">{escape(lane.text)}</div></div>'
+        )
+    return HTML(f'<div {views.NO_MATH} style="max-width:715px">{"".join(parts)}</div>')
+
+
+def first_token_rows(lanes: list[Lane]) -> list[Row]:
+    return [
+        Row(arm=lane.name, metric="time to first token", unit="ms", samples=[1000 * lane.first_token], **lane.conditions)
+        for lane in lanes
+        if lane.first_token
+    ]
+
+
+class Playground:
+    """The controls, and the thread that races. Making one stops the race of the one before."""
+
+    _last: "Playground | None" = None
+
+    def __init__(self, lesson: Lesson, prompt: str, tokens: int) -> None:
+        if Playground._last:
+            Playground._last.finish(stop=True)
+        Playground._last, self.lesson, self.view = self, lesson, controls.View()
+        self._stop, self._thread, self._drawn_at = threading.Event(), threading.Thread(), 0.0
+        self.prompt = controls.text("prompt", prompt)
+        self.tokens = controls.slider("tokens to generate", sorted({8, 16, 32, 64, 128, 256, tokens}), tokens)
+        self.settings = [self._settings(letter, mode) for letter, mode in (("A", "naive"), ("B", "batched"))]
+        self.start_button = widgets.Button(description="Race", button_style="primary")
+        self.stop_button = widgets.Button(description="Stop", disabled=True)
+        self.start_button.on_click(lambda _: self.start())
+        self.stop_button.on_click(lambda _: self._stop.set())
+        self.lanes = self._lanes()
+
+    def _settings(self, letter: str, mode: str) -> list[Any]:
+        look = {"style": {"description_width": "6em"}, "layout": {"width": "26em"}}
+        models = [self.lesson.source, "synth:smollm2-135m", "synth:qwen2.5-0.5b", "synth:llama-3.2-1b"]
+        return [
+            widgets.Combobox(value=models[0], options=models, description=f"{letter}: model", **look),
+            widgets.Dropdown(options=BACKENDS, description="backend", **look),
+            widgets.Dropdown(options=list(MODES), value=mode, description="mode", **look),
+            widgets.Dropdown(options=[1, 2, 4, 8, 16, 32, 128, 512], value=32, description="batch size", **look),
+        ]
+
+    def _lanes(self) -> list[Lane]:
+        return [Lane(*(control.value for control in own)) for own in self.settings]
+
+    def show(self) -> None:
+        """Display the panel, and run a first race."""
+        columns = widgets.HBox([widgets.VBox(own) for own in self.settings], layout={"flex_flow": "row wrap"})
+        buttons = widgets.HBox([self.start_button, self.stop_button])
+        controls.present("playground", [self.prompt, self.tokens, columns, buttons, *self.view.widgets])
+        self._race()
+
+    def start(self) -> None:
+        if not self._thread.is_alive():
+            self._stop.clear()
+            self.start_button.disabled, self.stop_button.disabled = True, False
+            self._thread = threading.Thread(target=self._race_in_thread, daemon=True)
+            self._thread.start()
+            if guard.headless():  # the notebook could end before the thread does, and its errors be lost
+                self.finish()
+
+    def finish(self, stop: bool = False) -> None:
+        if stop:
+            self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _race_in_thread(self) -> None:
+        self.view.attempt(self._race)
+        self.start_button.disabled, self.stop_button.disabled = False, True
+
+    def _race(self) -> None:
+        self.lanes, prompt, tokens = self._lanes(), self.prompt.value, self.tokens.value
+        for lane in self.lanes:
+            lane.state = "stopped" if self._stop.is_set() else "loading"
+            self.view.show(draw(self.lanes))
+            if not self._stop.is_set():
+                run_lane(self.lesson, lane, prompt, tokens, self._stop, self._redraw)
+        self.view.show(draw(self.lanes))
+
+    def _redraw(self) -> None:
+        if time.monotonic() - self._drawn_at > REDRAW_SECONDS:
+            self.view.show(draw(self.lanes))
+            self._drawn_at = time.monotonic()
