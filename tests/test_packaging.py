@@ -22,5 +22,7 @@ def test_the_wheel_runs_a_lesson_and_holds_the_course(site, tmp_path):
     workbench("-m", "workbench", "run", "1", "--quick", "-p", "model", "synth:tiny")
     workbench("-m", "workbench", "lab", "--copy-only")
     assert (tmp_path / "results/01_cpu_split/01_cpu_split-speedup.png").exists()
-    assert len(list(tmp_path.glob("lessons/*.ipynb"))) == len(all_lessons()) and (tmp_path / "lessons/README.md").exists()
+    assert (
+        len(list(tmp_path.glob("lessons/*.ipynb"))) == len(all_lessons()) and (tmp_path / "lessons/README.md").exists()
+    )
     assert (site / "workbench/data/published/prefill-decode.csv").exists()

@@ -5,6 +5,7 @@ from workbench.engine.engine import Engine
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError
 from workbench.model.sources import load, load_tokenizer
+from workbench.serving.scheduler import Scheduler
 from workbench.version import __version__
 
-__all__ = ["Cells", "Engine", "Step", "WorkbenchError", "__version__", "load", "load_tokenizer"]
+__all__ = ["Cells", "Engine", "Scheduler", "Step", "WorkbenchError", "__version__", "load", "load_tokenizer"]

@@ -11,7 +11,7 @@ def test_generate_puts_text_on_stdout_and_timings_on_stderr(capsys, mode):
     assert main(["generate", "-p", "The capital of France is", "-n", "2", "--prefill", mode, "-b", "2"]) == 0
     out, err = capsys.readouterr()
     assert out == " Paris.\n"
-    assert "prefill: 5 tokens" in err and "decode: 1 steps" in err
+    assert "prefill: 5 tokens" in err and "decode: 1 tokens" in err
 
 
 def test_synth_convert_and_info(tmp_path, capsys):

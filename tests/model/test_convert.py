@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 
 import workbench as wb
 from tests.hf_models import byte_level_tokenizer, save_random_model, sentencepiece_tokenizer
@@ -41,3 +42,14 @@ def test_a_byte_level_tokenizer_survives(tmp_path):
     save_random_model(tmp_path)
     text = "The baker's 12 ovens,\n  naïve 🙂"
     assert wb.load_tokenizer(tmp_path).encode(text) == byte_level_tokenizer().encode(text).ids
+
+
+def test_phi3_drops_whitespace_after_special_tokens_whatever_its_folder_is_called(tmp_path):
+    save_random_model(tmp_path / "model", "phi3")
+    library = sentencepiece_tokenizer()
+    library.add_special_tokens([tokenizers.AddedToken("<|user|>", rstrip=True, normalized=False)])
+    library.save(str(tmp_path / "model/tokenizer.json"))
+    assert (
+        wb.load_tokenizer(tmp_path / "model").encode("<|user|>\nThe", False, special=True)
+        == library.encode("<|user|>\nThe").ids
+    )

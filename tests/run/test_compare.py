@@ -7,7 +7,9 @@ from workbench.measure.results import Results, Row, write_results
 
 def hand_in(folder, small, large, threads=2):
     rows = [
-        Row(lesson="l", experiment="e", arm="a", batch_size=size, threads=threads, metric="m", unit="u", samples=samples)
+        Row(
+            lesson="l", experiment="e", arm="a", batch_size=size, threads=threads, metric="m", unit="u", samples=samples
+        )
         for size, samples in ((1, small), (8, large))
     ]
     write_results(folder, Results("l", "2026", {}, {"cpu": "<script>$x$"}, rows, takeaway="Done."))
@@ -26,7 +28,9 @@ def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
 
     assert main(["compare", "a/results", "b/results", "_c/results", "d", "absent"]) == 0
     warnings = capsys.readouterr().err.splitlines()
-    assert len(warnings) == 4 and all(any(name in line for line in warnings) for name in ("newer", "odd", "empty", "absent"))
+    assert len(warnings) == 4 and all(
+        any(name in line for line in warnings) for name in ("newer", "odd", "empty", "absent")
+    )
     rows = list(csv.DictReader((tmp_path / "comparison/comparison.csv").read_text().splitlines()))
     assert [(r["run"], r["case"], r["verdict"], r["differs_in"]) for r in rows] == [
         ("a/results", "a, batch_size=1", "baseline", ""),

@@ -15,14 +15,18 @@ def test_students_copies_have_hints_but_no_solutions(tmp_path, capsys):
     assert "00_start.ipynb was there already, and holds solutions" in capsys.readouterr().err
     for path in all_lessons()[1:]:
         text = (tmp_path / path.name).read_text()
-        assert "<summary>Solution" not in text and text.count("<summary>Hint") == path.read_text().count("<summary>Hint")
+        assert "<summary>Solution" not in text and text.count("<summary>Hint") == path.read_text().count(
+            "<summary>Hint"
+        )
 
 
 def test_handed_in_notebooks_are_marked_whatever_they_do(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     real = read_notebook(find_lesson("1"))
     for cell in real.cells:
-        cell.source = cell.source.replace("speedup = None", "speedup = 4 / 3.25").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "synth:tiny")
+        cell.source = cell.source.replace("speedup = None", "speedup = 4 / 3.25").replace(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", "synth:tiny"
+        )
     nbformat.write(real, "=real.ipynb")
     notebook("wrong.ipynb", IMPORT, "1 / 0", "check('knee', 16)")
     notebook("hangs.ipynb", IMPORT, "check('answer_time', 2.5)", "while True: pass", "check('greedy_loop', None)")
@@ -34,7 +38,9 @@ def test_handed_in_notebooks_are_marked_whatever_they_do(tmp_path, capsys, monke
 
     assert main(["check", "hangs.ipynb", "--timeout", "12", "-o", "first.csv"]) == 0
     assert main(["check", "=real.ipynb", "wrong.ipynb", "broken.ipynb"]) == 0
-    marks = [row for name in ("first.csv", "check.csv") for row in csv.DictReader((tmp_path / name).read_text().splitlines())]
+    marks = [
+        row for name in ("first.csv", "check.csv") for row in csv.DictReader((tmp_path / name).read_text().splitlines())
+    ]
     assert [(m["notebook"], m["exercise"], m["status"]) for m in marks] == [
         ("hangs.ipynb", "answer_time", "passed"),
         ("hangs.ipynb", "greedy_loop", "not run"),

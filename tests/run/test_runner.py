@@ -2,9 +2,7 @@
 
 import json
 
-import nbformat
 import pytest
-from nbformat import v4
 
 from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main

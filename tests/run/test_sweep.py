@@ -90,7 +90,8 @@ def test_on_dask_a_worker_may_die_and_none_runs_two_points_at_once(toy, tmp_path
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_sweep_file(tmp_path, encoding, newline):
-    text = 'lessons = ["cpu_split", 3]\nquick = true\n[parameters]\nprompt_lengths = [4, 8]\n[grid]\nbatch_size = [8, 32]\n'
+    text = 'lessons = ["cpu_split", 3]\nquick = true\n'
+    text += "[parameters]\nprompt_lengths = [4, 8]\n[grid]\nbatch_size = [8, 32]\n"
     (tmp_path / "s.toml").write_text(text, encoding, newline=newline)
     fixed = {"quick": True, "prompt_lengths": [4, 8]}
     assert [(point.lesson, point.parameters) for point in points(read_plan(str(tmp_path / "s.toml")))] == [

@@ -13,6 +13,12 @@ from workbench.teach.exercises.judge import verdict
 
 # Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
 SLIPS = {
+    "chunk_for_gap": (" - 8", "", "whole budget"),
+    "shortest_first": ("(not r.decoding, r.pending)", "r.pending", "the rows should be {'b': 1}"),
+    "shared_cells": ("1000 + ", "", "cells too"),
+    "reusable_length": ("len(prompt) - 1", "len(prompt)", "for its logits"),
+    "tokens_per_step": ("1 + 0.8 +", "0.8 +", "even if every guess is wrong"),
+    "accepted_tokens": ("right + 1", "right", "expected [5, 6, 7] but got [5, 6]"),
     "decode_roof": ("(2 * 8e9)", "8e9", "2 bytes"),
     "roofline": ("min(", "max(", "expected 50 but got 400"),
     "tied_share": ("(350 + 150)", "(350 + 150 + 150)", "the same 150 million"),

@@ -52,7 +52,9 @@ def sweep(arguments: Namespace) -> None:
     failures = sweep(points, arguments.output, arguments.timeout, arguments.scheduler)
     print(arguments.output / "index.html")
     if failures:
-        raise WorkbenchError(f"{len(failures)} of {len(points)} points failed. The same command tries only those again.")
+        raise WorkbenchError(
+            f"{len(failures)} of {len(points)} points failed. The same command tries only those again."
+        )
 
 
 def compare(arguments: Namespace) -> None:
@@ -72,7 +74,9 @@ def add_commands(command: AddCommand) -> None:
     parser = command("check", "Run handed-in notebooks and list which exercises pass. This executes their code.")
     parser.add_argument("notebooks", nargs="+", type=Path, metavar="NOTEBOOK")
     parser.add_argument("--timeout", type=float, default=300, metavar="S", help="seconds per notebook (default: 300)")
-    parser.add_argument("-o", "--output", type=Path, default=Path("check.csv"), metavar="FILE", help="default: check.csv")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("check.csv"), metavar="FILE", help="default: check.csv"
+    )
     parser.set_defaults(run=check)
 
     parser = command("sweep", "Run lessons at every point of a grid. Run it again to resume.")
@@ -85,5 +89,7 @@ def add_commands(command: AddCommand) -> None:
 
     parser = command("compare", "Overlay the results of several runs or machines, against the first.")
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.add_argument("-o", "--output", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison"
+    )
     parser.set_defaults(run=compare)

@@ -12,6 +12,7 @@ from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.engine.sampling import Sampler
+from workbench.engine.speculation import DRAFTS
 from workbench.errors import WorkbenchError
 from workbench.files import announce, read_text
 from workbench.model.sources import load
@@ -33,7 +34,7 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
     lines = [f"prefill: {prompt_tokens} tokens in {1000 * arrivals[0]:.0f} ms, {prompt_tokens / arrivals[0]:.1f} tok/s"]
     if steps := len(arrivals) - 1:
         seconds = arrivals[-1] - arrivals[0]
-        lines.append(f"decode: {steps} steps in {1000 * seconds:.0f} ms, {steps / seconds:.1f} tok/s")
+        lines.append(f"decode: {steps} tokens in {1000 * seconds:.0f} ms, {steps / seconds:.1f} tok/s")
     return "\n".join(lines)
 
 
@@ -99,6 +100,7 @@ def generate(arguments: Namespace) -> None:
             arguments.batch_size,
             reuse=True,
             keep=arguments.keep,
+            draft=arguments.draft,
         )
         messages.append({"role": "assistant", "content": _answer(generation, chat)})
 
@@ -125,5 +127,6 @@ def add_commands(command: AddCommand) -> None:
     add("-b", "--batch-size", type=int, default=DEFAULT_BATCH_SIZE, metavar="B", help=f"default: {DEFAULT_BATCH_SIZE}")
     add("-c", "--context", type=int, metavar="CELLS", help="default: 2048, or the model's own if that is less")
     add("--keep", type=int, metavar="N", help="when the context is full, keep its first N tokens and roll over")
+    add("--draft", choices=DRAFTS, help="speculate: guess tokens from earlier text")
     add("-t", "--threads", type=int, help="default: one per core")
     parser.set_defaults(run=generate)

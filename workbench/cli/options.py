@@ -21,7 +21,15 @@ def add_type(parser: argparse.ArgumentParser, default: str | None) -> None:
 
 def add_run_options(parser: argparse.ArgumentParser, folder: str) -> None:
     add = parser.add_argument
-    add("-p", "--parameter", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="for lessons that have it")
+    add(
+        "-p",
+        "--parameter",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="for lessons that have it",
+    )
     add("--quick", action="store_true", help="smaller sizes, the same code")
     add("--timeout", type=float, default=3600, metavar="S", help="seconds per lesson (default: 3600)")
     add("-o", "--output", type=Path, default=Path(folder), metavar="DIR", help=f"default: {folder}")

@@ -140,16 +140,18 @@ class Engine:
         seq: int = 0,
         reuse: bool = False,
         keep: int | None = None,
+        draft: str | None = None,
     ) -> Iterator[str]:
         """Stream the text that follows `prompt`, which replaces what the sequence held.
 
         It ends at an end token, after `max_tokens`, or with a warning when the context is full. With `keep`, a full
         context rolls over instead: its first `keep` tokens stay, and the older half of the rest is dropped.
         With `reuse`, cells that already hold the start of the prompt are kept.
+        With `draft="lookup"`, steps also check guesses: the same text, sooner where it repeats the prompt.
         """
         sampler = Sampler(temperature, top_k, top_p, seed)
         return self.model.tokenizer.stream(
-            Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse, keep)
+            Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse, keep, draft)
         )
 
     def _checked_prompt(self, tokens: ArrayLike, mode: str, batch_size: int) -> list[int]:

@@ -1,14 +1,16 @@
 """Prefill once, then decode token by token."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
 from workbench.cache.cells import checked_seq
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.engine.sampling import Sampler
+from workbench.engine.speculation import accept, checked_draft, guess
+from workbench.engine.step import Step
 from workbench.errors import WorkbenchError, whole_number
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class Generation:
         seq: int = 0,
         reuse: bool = False,
         keep: int | None = None,
+        draft: str | None = None,
     ) -> None:
         tokens = engine.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         self.prompt = engine._checked_prompt(tokens, mode, batch_size)
@@ -37,6 +40,9 @@ class Generation:
         self.keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
         self.engine, self.sampler, self.mode, self.batch_size, self.reuse = engine, sampler, mode, batch_size, reuse
         self.cells, self.index = engine.cache, engine.cache.index[self.seq]
+        self.drafts = checked_draft(draft)
+        self.made: list[int] = []
+        self.checks: list[tuple[int, int]] = []  # for each decode step: (guesses, right ones)
         self.reused = self._check_room()  # tokens of the prompt that need no prefill
 
     def __iter__(self) -> Iterator[int]:
@@ -48,15 +54,30 @@ class Generation:
         if not self.max_tokens:
             return
         with self.cells.lock:
-            token, revision = self._prefill(), self.index.revision
-        for count in range(1, self.max_tokens + 1):
-            if token in self.engine.model.tokenizer.end_tokens:
-                return
-            yield token  # the lock is free here, so a reader may stop for good at any token
-            with self.cells.lock:
-                if count == self.max_tokens or not self._can_go_on(revision):
+            tokens, revision = [self._prefill()], self.index.revision
+        while True:
+            for token in tokens:
+                if token in self.engine.model.tokenizer.end_tokens:
                     return
-                token, revision = self._choose(self.engine.decode, token, self.seq), self.index.revision
+                self.made.append(token)
+                yield token  # the lock is free here, so a reader may stop for good at any token
+            with self.cells.lock:
+                if len(self.made) == self.max_tokens or not self._can_go_on(revision):
+                    return
+                tokens, revision = self._decode(), self.index.revision
+
+    def _decode(self) -> list[int]:
+        """One step. It gives one token, and one more for each guess that was right."""
+        room = min(self.max_tokens - len(self.made), self.cells.free) - 1
+        guesses = guess(self.prompt + self.made, room) if self.drafts else []
+        start, rows, greedy = self.engine.length(self.seq), 1 + len(guesses), self.sampler.temperature == 0
+        step = Step([self.made[-1], *guesses], range(start, start + rows), [self.seq] * rows, [True] * rows, greedy)
+        ends = self.engine.model.tokenizer.end_tokens
+        tokens = accept(self.engine.step(step), guesses, int if greedy else self.sampler, ends)
+        if len(tokens) < rows:
+            self.cells.seq_rm(self.seq, start + len(tokens), -1)
+        self.checks.append((len(guesses), len(tokens) - 1))
+        return tokens
 
     def _check_room(self) -> int:
         """Returns how many of the sequence's cells stay."""
@@ -65,14 +86,12 @@ class Generation:
             self.cells.need(len(self.prompt) - kept, self.index.cells[kept:], self.seq)
             return kept
 
-    def _choose(self, run: Callable[..., Any], *arguments: Any) -> int:
-        """The next token after `run`. A greedy choice is made where the logits are."""
-        return run(*arguments, greedy=True) if self.sampler.temperature == 0 else self.sampler(run(*arguments))
-
     def _prefill(self) -> int:
         kept = self._check_room()
         self.cells.seq_rm(self.seq, kept, -1)
-        return self._choose(self.engine.prefill, self.prompt[kept:], self.mode, self.batch_size, self.seq)
+        greedy = self.sampler.temperature == 0  # then the choice is made where the logits are
+        answer = self.engine.prefill(self.prompt[kept:], self.mode, self.batch_size, self.seq, greedy=greedy)
+        return answer if greedy else self.sampler(answer)
 
     def _cached_prefix(self) -> int:
         """How many tokens the cache has right. The last is always run again, because logits are not cached."""

@@ -12,14 +12,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
-from workbench.measure.results import Row
-from workbench.model.model import Model
-from workbench.model.sources import load
 from workbench.errors import WorkbenchError, one_of
 from workbench.files import announce, child_environment
 from workbench.measure.contestants import Setup
 from workbench.measure.machine import LoadWatch
+from workbench.measure.results import Row
 from workbench.measure.timing import LONG_SECONDS
+from workbench.model.model import Model
+from workbench.model.sources import load
 
 # Peer -> (module, package).
 PEERS = {"llama.cpp": ("llama_cpp", "llama-cpp-python"), "transformers": ("transformers", "transformers")}

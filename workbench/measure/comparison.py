@@ -10,7 +10,17 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.measure.results import Results, Row, read_results
 
-CONDITIONS = ("model", "weight_type", "backend", "device", "threads", "batch_size", "prompt_tokens", "generated_tokens", "depth")
+CONDITIONS = (
+    "model",
+    "weight_type",
+    "backend",
+    "device",
+    "threads",
+    "batch_size",
+    "prompt_tokens",
+    "generated_tokens",
+    "depth",
+)
 Run = tuple[str, Results]  # with its label
 
 
@@ -35,7 +45,13 @@ class Entry:
             return "baseline"
         if min(len(self.row.samples), len(self.baseline.samples)) < 2:
             return "noise unknown"
-        return "higher" if self.row.low > self.baseline.high else "lower" if self.row.high < self.baseline.low else "within noise"
+        return (
+            "higher"
+            if self.row.low > self.baseline.high
+            else "lower"
+            if self.row.high < self.baseline.low
+            else "within noise"
+        )
 
     @property
     def differs_in(self) -> str:
@@ -47,7 +63,9 @@ def _results_files(place: Path) -> list[Path]:
     if place.is_file():
         return [place]
     files = sorted(place.rglob("*.json"))
-    return [f for f in files if not any(part == "earlier" or part.startswith(".") for part in f.relative_to(place).parts)]
+    return [
+        f for f in files if not any(part == "earlier" or part.startswith(".") for part in f.relative_to(place).parts)
+    ]
 
 
 def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
@@ -66,7 +84,13 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
             problems.append(f"{place} holds no results file." if place.exists() else f"{place} does not exist.")
         lessons = [results.lesson for _, results in found]
         for file, results in found:
-            own = place if lessons.count(results.lesson) == 1 else file.with_suffix("") if file.parent == place else file.parent
+            own = (
+                place
+                if lessons.count(results.lesson) == 1
+                else file.with_suffix("")
+                if file.parent == place
+                else file.parent
+            )
             runs.append((own.relative_to(common).as_posix(), results))
     return runs, problems
 

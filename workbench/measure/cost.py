@@ -52,7 +52,9 @@ class Work(NamedTuple):
 
     def seconds(self, roofs: Roofs) -> float:
         """Reading and arithmetic overlap, so the slower of the two sets the time."""
-        return max(self.bytes / roofs.bandwidth, self.flops / (roofs.integer_rate if self.integers else roofs.float_rate))
+        return max(
+            self.bytes / roofs.bandwidth, self.flops / (roofs.integer_rate if self.integers else roofs.float_rate)
+        )
 
 
 def attention_work(config: Config, rows: int, depth: int) -> Work:

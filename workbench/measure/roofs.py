@@ -42,7 +42,10 @@ def measure_roofs(threads: int, repeats: int) -> tuple[Roofs, list[Row]]:
         _arm("int8", threads, flops * GROUP, lambda: probes.compute(STEPS, True, out)),
     ]
     memory, floats, integers = rows = interleave(arms, repeats)
-    billions = [in_billions(memory, "bandwidth", "GB/s"), *(in_billions(row, "peak rate", "GFLOP/s") for row in rows[1:])]
+    billions = [
+        in_billions(memory, "bandwidth", "GB/s"),
+        *(in_billions(row, "peak rate", "GFLOP/s") for row in rows[1:]),
+    ]
     return Roofs(memory.high, floats.high, integers.high), billions
 
 

@@ -19,6 +19,7 @@ from workbench.model.model import check_tensors
 from workbench.model.rope import adjacent_order
 from workbench.model.storage import Storage
 from workbench.model.tensors import Tensor, Type
+from workbench.model.tokenizer import PHI3_NAME
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -75,5 +76,8 @@ def convert_folder(folder: Path, name: str, kind: Type, output: Path) -> None:
     """Write the model in `folder` to `output`, with matrices of type `kind`."""
     hf = read_json(folder / "config.json")
     config, rope_factors = read_hf_config(folder, hf)
+    added = read_json(folder / "tokenizer.json").get("added_tokens") or []
+    if config.architecture == "phi3" and any(token.get("rstrip") for token in added) and not PHI3_NAME.search(name):
+        name += " (Phi-3)"  # GGUF has only the name to say that special tokens eat the whitespace after them
     tensors = list(_tensors(folder, config, rope_factors))
     write_gguf(output, {**config_keys(config), "general.name": name, **tokenizer_metadata(folder, hf)}, tensors, kind)

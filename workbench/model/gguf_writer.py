@@ -38,7 +38,9 @@ def write_gguf(path: Path, metadata: dict[str, Any], tensors: Iterable[Tensor], 
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            with tqdm(total=total, desc=f"Writing {path.name}", unit="B", unit_scale=True, delay=0.2) as progress:
+            with tqdm(
+                total=total, desc=f"Writing {path.name}", unit="B", unit_scale=True, delay=0.2, mininterval=0.5
+            ) as progress:
                 for tensor in tensors:
                     writer.write_tensor_data(np.concatenate([raw for _, raw in tensor.chunks()]))
                     progress.update(tensor.nbytes)

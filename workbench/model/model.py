@@ -65,9 +65,9 @@ class Model:
             return tensor.converted(own if kind is None else kind) if len(tensor.shape) == 2 else tensor
 
         self.tensors = {name: as_run(tensor) for name, tensor in file.tensors.items()}
-        check_fits(file.path, self.nbytes)
         self.tokenizer = Tokenizer(file)
         self.weights = arrange(self.config, self.tensors)
+        check_fits(file.path, self.nbytes)
         self._packed: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
         if foreign:
@@ -84,7 +84,8 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        """In memory. A stack of matrices whose types differ is wider there than in the file."""
+        return sum(tensor.nbytes for tensor in self.weights)
 
     @property
     def weight_type(self) -> str:
@@ -104,7 +105,9 @@ class Model:
         """The weights in one backend's layout, made on the first call with this `key`."""
         with self._lock:
             if key not in self._packed:
-                with tqdm(total=self.nbytes, desc="Loading", unit="B", unit_scale=True, delay=3) as progress:
+                with tqdm(
+                    total=self.nbytes, desc="Loading", unit="B", unit_scale=True, delay=3, mininterval=1
+                ) as progress:
                     self._packed[key] = self.weights.map(
                         lambda tensor: (pack(tensor), progress.update(tensor.nbytes))[0]
                     )

@@ -19,6 +19,7 @@ END_SPELLINGS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>",
     "<｜end▁of▁sentence｜>",
 }  # fmt: skip
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
@@ -62,7 +63,7 @@ class Tokenizer:
             self._types[token] = TokenType.CONTROL.value
         self._find_all = _finder(self._literal)
         self._find_user_defined = _finder(s for s, t in self._literal.items() if self._types[t] not in CONTROL)
-        is_phi3 = re.search("phi-?3", str(file.metadata.get("general.name")), re.IGNORECASE)
+        is_phi3 = PHI3_NAME.search(str(file.metadata.get("general.name")))
         self._eats_spaces = self._literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
         plain = {s: t for t, s in enumerate(self._spellings) if self._types[t] not in NOT_PLAIN and s}

@@ -3,7 +3,7 @@
 Here the families become one. Q, K and V are stacked, and so are gate and up; rotated pairs are adjacent.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -39,6 +39,12 @@ class Weights(Generic[T]):
     output_norm: T
     output: T
     ngram_table: T | None
+
+    def __iter__(self) -> Iterator[T]:
+        """Each tensor, once."""
+        found: list[T] = []
+        self.map(found.append)
+        return iter(found)
 
     def map(self, pack: Callable[[T], U]) -> "Weights[U]":
         """Apply `pack` to each tensor, once."""

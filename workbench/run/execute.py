@@ -49,7 +49,9 @@ def _reason(error: Exception, timeout: float) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def execute(path: Path, parameters: dict[str, Any], timeout: float, folder: str | None = None, **client_options: Any) -> Execution:
+def execute(
+    path: Path, parameters: dict[str, Any], timeout: float, folder: str | None = None, **client_options: Any
+) -> Execution:
     """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on.
 
     `folder` is the kernel's working folder, if it is not to be ours.
@@ -87,7 +89,11 @@ def execute(path: Path, parameters: dict[str, Any], timeout: float, folder: str 
                 **client_options,
             )
     except Exception as error:  # whatever went wrong, the other lessons should still run
-        place = _place(error.exec_count, error.source) if isinstance(error, papermill.PapermillExecutionError) else run.place
+        place = (
+            _place(error.exec_count, error.source)
+            if isinstance(error, papermill.PapermillExecutionError)
+            else run.place
+        )
         run.failure = f"{place}: {_reason(error, timeout)}"
     run.notebook.metadata.get("papermill", {}).pop("input_path", None)
     run.seconds = time.monotonic() - start

@@ -13,7 +13,6 @@ from workbench.files import announce, child_environment, write_text
 from workbench.run.kernel import kernel_home
 from workbench.run.notebooks import all_lessons, course_pages, read_notebook
 
-
 # Markdown files open as pages, not in the editor.
 SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
 

@@ -41,7 +41,7 @@ def _verdicts(notebook: Any) -> Iterator[tuple[str, str]]:
 
 
 def mark(path: Path, timeout: float) -> list[Mark]:
-    """Run with quick sizes in a scratch folder, past any error. Outputs that were saved in the file count for nothing."""
+    """Run with quick sizes in a scratch folder, past any error. Saved outputs count for nothing."""
     try:
         expected = _expected(read_notebook(path))
         with TemporaryDirectory(prefix="workbench-check-") as scratch:

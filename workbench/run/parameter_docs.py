@@ -26,9 +26,17 @@ def _lines(path: Path) -> list[str]:
 def page() -> str:
     lines = {path.stem: _lines(path) for path in all_lessons()}
     first = next(iter(lines.values()))
-    common = [line for line in first if all(any(line.split()[1] == o.split()[1] for o in own) for own in lines.values())]
-    sections = {"Every lesson": common} | {name: [line for line in own if line not in common] for name, own in lines.items()}
-    tables = ("\n".join([f"## {name}", "", "| Name | Default | Meaning |", "|---|---|---|", *own]) for name, own in sections.items() if own)
+    common = [
+        line for line in first if all(any(line.split()[1] == o.split()[1] for o in own) for own in lines.values())
+    ]
+    sections = {"Every lesson": common} | {
+        name: [line for line in own if line not in common] for name, own in lines.items()
+    }
+    tables = (
+        "\n".join([f"## {name}", "", "| Name | Default | Meaning |", "|---|---|---|", *own])
+        for name, own in sections.items()
+        if own
+    )
     return HEAD + "\n" + "\n\n".join(tables) + "\n"
 
 

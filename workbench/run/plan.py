@@ -66,7 +66,9 @@ def read_plan(path: str) -> Plan:
     try:
         content = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        hint = " Write a Windows path in single quotes." if "escape" in str(error).lower() or "hex" in str(error) else ""
+        hint = (
+            " Write a Windows path in single quotes." if "escape" in str(error).lower() or "hex" in str(error) else ""
+        )
         raise WorkbenchError(f"{path} is not valid TOML: {error}.{hint}") from error
     kinds: dict[str, Any] = {"lessons": list | str, "grid": dict, "parameters": dict, "quick": bool}
     for key, value in content.items():
@@ -95,8 +97,8 @@ def points(plan: Plan) -> list[Point]:
         if not values or name in plan.parameters:
             raise WorkbenchError(f"The grid's {name} needs at least one value, and must not be a fixed parameter too.")
     paths, found = find_lessons(plan.lessons), {}
-    for values in itertools.product(*plan.grid.values()):
-        place = dict(zip(plan.grid, values, strict=True))
+    for chosen in itertools.product(*plan.grid.values()):
+        place = dict(zip(plan.grid, chosen, strict=True))
         for path, parameters in share_out(paths, plan.parameters | place, plan.quick).items():
             own = {name: value for name, value in place.items() if name in parameters}
             point = Point(path.stem, Path(path).read_text("utf-8"), parameters, own)

@@ -3,13 +3,13 @@
 import copy
 import re
 from collections.abc import Collection
-from pathlib import Path
-from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
 from workbench.measure.machine import machine_text
@@ -65,13 +65,17 @@ def lesson_page(notebook: Any, outcome: Outcome, siblings: Collection[str]) -> s
     body = _linked(exporter.from_notebook_node(_for_reading(notebook))[0], siblings, "../")
     code_style, index = HtmlFormatter().get_style_defs(".highlight"), "../index.html" if siblings else None
     page = TEMPLATES.get_template("lesson.html")
-    return page.render(title=outcome.title or outcome.name, failure=outcome.failure, index=index, body=body, code_style=code_style)
+    return page.render(
+        title=outcome.title or outcome.name, failure=outcome.failure, index=index, body=body, code_style=code_style
+    )
 
 
 def course_page(path: Path, lessons: Collection[str]) -> str:
     text = path.read_text("utf-8")
     body = _linked(markdown2html_mistune(text).replace("&#182;", ""), lessons, "")
-    return TEMPLATES.get_template("lesson.html").render(title=text.splitlines()[0].lstrip("# "), index="index.html", body=body)
+    return TEMPLATES.get_template("lesson.html").render(
+        title=text.splitlines()[0].lstrip("# "), index="index.html", body=body
+    )
 
 
 def index_page(outcomes: list[Outcome], planned: int) -> str:

@@ -17,7 +17,9 @@ from workbench.run.notebooks import course_pages, defaults, title
 INDEX, ALL_ROWS = "index.html", "results.csv"
 
 
-def run_lesson(path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = ()) -> report.Outcome:
+def run_lesson(
+    path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = ()
+) -> report.Outcome:
     """Run one lesson into `folder`. If it fails, what it made until then stays."""
     if "output_dir" in defaults(path):
         parameters = parameters | {"output_dir": str(folder.resolve())}

@@ -48,7 +48,8 @@ def _connect(address: str) -> Any:
 
 def run_on_dask(points: Sequence[Point], timeout: float, address: str) -> Iterator[tuple[Point, Made]]:
     """No more points are out than there are workers. If a worker dies, Dask gives its point to another."""
-    waiting, out, said = list(points), {}, False
+    waiting, said = list(points), False
+    out: dict[Any, Point] = {}  # by future
     with _connect(address) as client:
         while waiting or out:
             if client.status != "running":

@@ -24,7 +24,11 @@ def overlay(entries: Sequence[Entry], name: str) -> Figure:
     title = f"{name}: {clear} of {judged} differences exceed the noise" if judged else name
     height = 2.0 + len(cases) * min(0.14 + 0.09 * len(runs), 0.9) + 0.22 * len(runs)
     figure, axes = canvas(title, height)
-    inks = [BLUE, ORANGE, GREEN, RED, PURPLE, SKY] if len(runs) <= 6 else list(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(runs))))
+    inks = (
+        [BLUE, ORANGE, GREEN, RED, PURPLE, SKY]
+        if len(runs) <= 6
+        else list(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(runs))))
+    )
     handles = []
     for index, run in enumerate(runs):
         look = {"color": inks[index], "marker": "osD^vP"[index % 6], "linestyle": ""}
@@ -46,5 +50,7 @@ def overlay(entries: Sequence[Entry], name: str) -> Figure:
     labels = [" " + run[-70:] + (" (DISTURBED)" if run in disturbed else "") for run in runs]  # "_x" would be hidden
     note = "Measured: median and range. Hollow: within the noise of the first run."
     shown = f" {len(cases)} of {len(every)} cases shown." if len(cases) < len(every) else ""
-    figure.legend(handles, labels, loc="outside lower left", title=note + shown, alignment="left", fontsize=9, title_fontsize=8)
+    figure.legend(
+        handles, labels, loc="outside lower left", title=note + shown, alignment="left", fontsize=9, title_fontsize=8
+    )
     return figure

@@ -46,7 +46,9 @@ class Lane:
         return sum(seconds for _, seconds in self.steps)
 
 
-def run_lane(lesson: Lesson, lane: Lane, prompt: str, tokens: int, stop: threading.Event, changed: Callable[[], None]) -> None:
+def run_lane(
+    lesson: Lesson, lane: Lane, prompt: str, tokens: int, stop: threading.Event, changed: Callable[[], None]
+) -> None:
     """Prefill and decode step by step, so that the race can stop between any two."""
     model = load_once(lane.model, lesson.weight_type)
     if not (ids := model.tokenizer.encode(prompt)):
@@ -80,14 +82,17 @@ def draw(lanes: list[Lane]) -> HTML:
             f'<div style="margin-bottom:1.2em"><b>{letter}: {escape(lane.name)}</b> · {lane.state}{first} · '
             f"{len(lane.steps)} steps in {1000 * lane.seconds:,.0f} ms"
             f'<div style="display:flex;height:18px;margin:4px 0;background:rgba(128,128,128,.15)">{bars}</div>'
-            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">{escape(lane.text)}</div></div>'
+            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">'
+            f"{escape(lane.text)}</div></div>"
         )
     return HTML(f'<div {views.NO_MATH} style="max-width:715px">{"".join(parts)}</div>')
 
 
 def first_token_rows(lanes: list[Lane]) -> list[Row]:
     return [
-        Row(arm=lane.name, metric="time to first token", unit="ms", samples=[1000 * lane.first_token], **lane.conditions)
+        Row(
+            arm=lane.name, metric="time to first token", unit="ms", samples=[1000 * lane.first_token], **lane.conditions
+        )
         for lane in lanes
         if lane.first_token
     ]

@@ -27,12 +27,20 @@ def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, mark
         xs = np.array([ends[0], rate / roofs.bandwidth, ends[1]])
         axes.plot(xs, np.minimum(xs * roofs.bandwidth, rate) / 1e9, color=GREY)
         axes.text(ends[1], rate / 1e9, f"{name} roof: {number(rate / 1e9)}", ha="right", va="bottom", color=GREY)
-    axes.text(2, 2.6 * roofs.bandwidth / 1e9, f"memory: {roofs.bandwidth / 1e9:.0f} GB/s", ha="right", va="bottom", color=GREY)
+    axes.text(
+        2, 2.6 * roofs.bandwidth / 1e9, f"memory: {roofs.bandwidth / 1e9:.0f} GB/s", ha="right", va="bottom", color=GREY
+    )
     for kind, ink, marker in zip(dict.fromkeys(row.weight_type for row in rows), (BLUE, ORANGE), "os", strict=False):
         for row in (row for row in rows if row.weight_type == kind):
             work, size = total_work(config, row), row.batch_size or 1
             x, per_rate = work.flops / work.bytes, work.flops / size / 1e9
-            axes.plot(x, row.median * per_rate, marker, color=ink, label=None if axes.lines[-1].get_color() == ink else str(kind).upper())
+            axes.plot(
+                x,
+                row.median * per_rate,
+                marker,
+                color=ink,
+                label=None if axes.lines[-1].get_color() == ink else str(kind).upper(),
+            )
             axes.vlines(x, row.low * per_rate, row.high * per_rate, color=ink, alpha=0.45, linewidth=3)
             text = "decode" if size == 1 else str(size)
             axes.annotate(text, (x, row.median * per_rate), (5, -11), textcoords="offset points", color=ink, fontsize=9)

@@ -43,7 +43,20 @@ PHASES = {
     "verify": RED,
     "again": SKY,
     "cached": GREEN,
-    "recomputed": GREY, "workbench": BLUE, "plain": GREY, "+": BLUE, "llama.cpp": GREY, "transformers": GREY,
+    "recomputed": GREY,
+    "shared": BLUE,
+    "one-at-a-time": GREY,
+    "prefill-first": RED,
+    "chunked": BLUE,
+    "copying": BLUE,
+    "writing": ORANGE,
+    "gaps": PURPLE,
+    "guesses": GREEN,
+    "workbench": BLUE,
+    "plain": GREY,
+    "+": BLUE,
+    "llama.cpp": GREY,
+    "transformers": GREY,
 }
 
 SETTINGS: Any = {

@@ -5,7 +5,17 @@ from typing import Any
 from numba import float32, int64, prange
 
 from workbench.backends.numba.simd import (
-    LANES, TARGET, broadcast, dot, fma, load, prefetch, registers, splat, store, to_floats,
+    LANES,
+    TARGET,
+    broadcast,
+    dot,
+    fma,
+    load,
+    prefetch,
+    registers,
+    splat,
+    store,
+    to_floats,
 )
 from workbench.jit import cached, helper
 

@@ -49,7 +49,7 @@ class TorchBackend:
     def _allocate(self, model: Model, dtype: torch.dtype) -> None:
         config, device, key = self.config, self._device, (self.device, dtype)
         needs = {
-            "the weights": 0 if model.is_packed(key) else sum(packed_bytes(t, dtype) for t in model.tensors.values()),
+            "the weights": 0 if model.is_packed(key) else sum(packed_bytes(t, dtype) for t in model.weights),
             f"a context of {self.context:,}": self.context * config.kv_values_per_token * dtype.itemsize,
         }
         refusal = out_of_memory(device, needs, "Lower the context, use Q8_0 weights, or use a smaller model.")

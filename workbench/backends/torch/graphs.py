@@ -4,6 +4,7 @@ A graph freezes every address, shape and Python number. So each shape of step ge
 its own, and a new step changes nothing but that buffer's contents.
 """
 
+import gc
 import time
 import warnings
 from collections.abc import Callable, Hashable
@@ -62,7 +63,8 @@ class Graphs:
         return self._replays[key]()
 
     def _capture(self, recorder: Recorder, key: Hashable, work: Work, buffer: torch.Tensor) -> None:
-        start = time.perf_counter()
+        start, collecting = time.perf_counter(), gc.isenabled()
+        gc.disable()  # freeing an old engine's graph during a capture would spoil it
         try:
             self._replays[key] = recorder(work, buffer)
             self.counts.captures += 1
@@ -73,4 +75,7 @@ class Graphs:
             warnings.warn(
                 f"Capturing a CUDA graph failed, so new shapes of step run without one: {error}", stacklevel=1
             )
+        finally:
+            if collecting:
+                gc.enable()
         self.counts.capture_seconds += time.perf_counter() - start

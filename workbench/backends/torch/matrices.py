@@ -56,8 +56,11 @@ def checked(kernel: Q8Kernel, device: torch.device) -> Q8Kernel:
 def q8_kernel(device: torch.device) -> Q8Kernel:
     if device.type != "cuda" or not importlib.util.find_spec("triton"):
         return plain_q8_matmul
-    from workbench.backends.torch.q8_kernels import q8_matmul
-
+    try:
+        from workbench.backends.torch.q8_kernels import q8_matmul
+    except Exception as error:  # a broken install
+        warnings.warn(f"The Triton kernels cannot be imported, so plain torch multiplies Q8_0: {error}", stacklevel=1)
+        return plain_q8_matmul
     return checked(q8_matmul, device)
 
 

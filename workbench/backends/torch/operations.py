@@ -33,10 +33,12 @@ class TorchOperations:
         self.config, self.kv, self.step = config, kv, step
         self.turns = rotations(step.positions, frequencies) * gains
         # Built from each row's span. `is_causal` aligns to the top left, which is wrong once the cache holds tokens.
-        places = torch.arange(len(step.visible), device=kv.device)
+        # Its rows are aligned, or the fused kernel would copy it in every layer.
+        count = len(step.visible)
+        places = torch.arange(count + -count % 16, device=kv.device)
         hidden = (places < step.starts[:, None]) | (places >= step.stops[:, None])
         mask = torch.zeros(hidden.shape, dtype=kv.dtype, device=kv.device).masked_fill(hidden, -torch.inf)
-        self.mask = mask.repeat(config.heads // config.kv_heads, 1)[None, None]
+        self.mask = mask.repeat(config.heads // config.kv_heads, 1)[None, None, :, :count]
 
     def embed(self, table: Matrix) -> torch.Tensor:
         return table.rows(self.step.tokens) * self.config.embedding_scale

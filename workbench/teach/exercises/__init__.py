@@ -5,10 +5,10 @@ from typing import Any
 from IPython.display import display
 
 from workbench.teach import views
-from workbench.teach.exercises import cells, gpu, models, prefill
+from workbench.teach.exercises import cells, gpu, models, prefill, serving
 from workbench.teach.exercises.judge import verdict
 
-EXERCISES = prefill.EXERCISES | gpu.EXERCISES | cells.EXERCISES | models.EXERCISES
+EXERCISES = prefill.EXERCISES | gpu.EXERCISES | cells.EXERCISES | models.EXERCISES | serving.EXERCISES
 LOOKS = {"passed": ("✓ ", "right"), "failed": ("✗ ", "wrong"), "unsolved": ("", "plain")}
 
 

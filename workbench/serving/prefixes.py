@@ -1,0 +1,49 @@
+"""Prompts that stay in the cache after their request. Each is a sequence of its own that shares the request's cells."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.cache.cells import Cells
+from workbench.cache.pool import NO_CELLS
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class Prefixes:
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        self.prompts: dict[int, list[int]] = {}  # by sequence, the one that was used longest ago first
+
+    def keep(self, source: int, prompt: list[int], seq: int) -> None:
+        """Keep the prompt in `source` as `seq`, unless a kept one starts with it already."""
+        if any(kept[: len(prompt)] == prompt for kept in self.prompts.values()):
+            return
+        self.cells.seq_cp(source, seq, 0, len(prompt))
+        for other in [other for other, kept in self.prompts.items() if prompt[: len(kept)] == kept]:
+            self.drop(other)
+        self.prompts[seq] = prompt
+
+    def touch(self, seq: int) -> None:
+        if seq in self.prompts:
+            self.prompts[seq] = self.prompts.pop(seq)
+
+    def drop(self, seq: int) -> None:
+        self.cells.seq_rm(seq, 0, -1)
+        del self.prompts[seq]
+
+    def evict_for(self, count: int) -> bool:
+        """Drop unused prompts, oldest first, until `count` cells are free. If that cannot be, drop none."""
+        if self.cells.free < count and self.cells.free + self._reclaimable() < count:
+            return False
+        for seq in list(self.prompts):
+            if self.cells.free < count and not self.cells.shared(self.cells.of(seq), seq).all():
+                self.drop(seq)
+        return self.cells.free >= count
+
+    def _reclaimable(self) -> int:
+        """The cells that only kept prompts own."""
+        in_use = [self.cells.of(seq) for seq in self.cells.index.keys() - self.prompts.keys()]
+        return self.cells.size - self.cells.free - len(np.unique(np.concatenate([NO_CELLS, *in_use])))
