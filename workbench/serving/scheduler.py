@@ -121,9 +121,8 @@ class Scheduler:
         has started can run out."""
         for request in list(self._waiting):
             source, shared = self._longest_prefix(request)
-            if self._sharing and any(
-                common_length(request.prompt[:-1], r.prompt) >= shared + WORTH_WAITING for r in self._running
-            ):
+            coming = (common_length(request.prompt[:-1], other.prompt) for other in self._running)
+            if self._sharing and max(coming, default=0) >= max(shared + 1, WORTH_WAITING):
                 continue
             if (seq := self._free_seq(sparing=source)) is None:
                 break
