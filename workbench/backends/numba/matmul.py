@@ -50,25 +50,25 @@ def write_sum(out: Any, row: int, panel: int, total: Any, bias: Any, add: float)
 
 
 def float_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
-    """The tile for F32, F16 and BF16 weights. At the edge it computes panel `last` again and drops the result."""
+    """The tile for F32, F16 and BF16 weights. Its panels lie `gap` apart; past `last`, it repeats that one in vain."""
 
-    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, gap: int, last: int, add: float) -> None:
         values, inputs = weights[0], x[0]
         sums, w = registers(size, splat(0.0)), registers(width, splat(0.0))
         for at in range(size):
             sums[at] = splat(0.0)
         for i in range(values.shape[1] // LANES):
             for p in range(width):
-                w[p] = load(values, min(panel + p, last), i * LANES)
+                w[p] = load(values, min(panel + p * gap, last), i * LANES)
                 if panels_ahead or ahead:
-                    prefetch(values, panel + p + panels_ahead, i * LANES + ahead)
+                    prefetch(values, panel + p * gap + panels_ahead, i * LANES + ahead)
             for r in range(height):
                 activation = broadcast(inputs, row + r, i)
                 for p in range(width):
                     sums[r * width + p] = fma(w[p], activation, sums[r * width + p])
         for at in range(size):
-            if panel + at % width <= last:
-                write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
+            if panel + at % width * gap <= last:
+                write_sum(out, row + at // width, panel + at % width * gap, sums[at], weights[2], add)
 
     size = height * width
     return helper(_named(tile, height, width, panels_ahead, ahead))
@@ -77,7 +77,7 @@ def float_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -
 def q8_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
     """The tile for Q8_0: exact integer sums within a block, then one multiplication by the two scales."""
 
-    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, last: int, add: float) -> None:
+    def tile(weights: Any, x: Any, out: Any, row: int, panel: int, gap: int, last: int, add: float) -> None:
         (values, scales, _), (_, quants, x_scales, offsets) = weights, x
         sums, exact, w = registers(size, splat(0.0)), registers(size, splat(0)), registers(width, splat(0))
         for at in range(size):
@@ -88,21 +88,21 @@ def q8_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> A
             for step in range(Q8_BLOCK // GROUP):
                 i = block * Q8_BLOCK + step * GROUP
                 for p in range(width):
-                    w[p] = load_quants(values, min(panel + p, last), i * LANES)
+                    w[p] = load_quants(values, min(panel + p * gap, last), i * LANES)
                     if panels_ahead or ahead:
-                        prefetch(values, panel + p + panels_ahead, i * LANES + ahead)
+                        prefetch(values, panel + p * gap + panels_ahead, i * LANES + ahead)
                 for r in range(height):
                     activations = broadcast(quants, row + r, i)
                     for p in range(width):
                         exact[r * width + p] = dot(w[p], activations, exact[r * width + p])
             for p in range(width):
-                w_scale = load(scales, min(panel + p, last), block * LANES)
+                w_scale = load(scales, min(panel + p * gap, last), block * LANES)
                 for r in range(height):
                     scale = w_scale * broadcast(x_scales, row + r, block)
                     sums[r * width + p] = fma(to_floats(exact[r * width + p]), scale, sums[r * width + p])
         for at in range(size):
-            if panel + at % width <= last:
-                write_sum(out, row + at // width, panel + at % width, sums[at], weights[2], add)
+            if panel + at % width * gap <= last:
+                write_sum(out, row + at // width, panel + at % width * gap, sums[at], weights[2], add)
 
     size, offset = height * width, TARGET.q8_offset
     return helper(_named(tile, height, width, panels_ahead, ahead))
@@ -124,16 +124,18 @@ def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
         """Panels [first, stop) for all rows. A panel comes from memory once, and from the cache after that."""
         after_tall = rows - rows % height if rows >= MANY_ROWS else 0
         after_fours = rows - (rows - after_tall) % 4
-        for strip in range(first, stop, STREAMS):
+        # Memory is fastest on long runs. So with only the small tiles, each stream takes its own part of the panels.
+        gap = 1 if after_fours else max(1, -((first - stop) // STREAMS))
+        for strip in range(first, stop, STREAMS) if after_fours else range(first, min(first + gap, stop), 1):
             for panel in range(strip, min(strip + STREAMS, stop), width):
                 for row in range(0, after_tall, height):
-                    tall(weights, x, out, row, panel, stop - 1, add)
+                    tall(weights, x, out, row, panel, 1, stop - 1, add)
                 for row in range(after_tall, after_fours, 4):
-                    four(weights, x, out, row, panel, stop - 1, add)
+                    four(weights, x, out, row, panel, 1, stop - 1, add)
             if rows - after_fours >= 2:
-                pair(weights, x, out, after_fours, strip, stop - 1, add)
+                pair(weights, x, out, after_fours, strip, gap, stop - 1, add)
             if (rows - after_fours) % 2:
-                single(weights, x, out, rows - 1, strip, stop - 1, add)
+                single(weights, x, out, rows - 1, strip, gap, stop - 1, add)
 
     for function in (prepare, multiply):
         function.__qualname__ += make_tile.__name__
