@@ -3,6 +3,7 @@
 Run as a program, this file serves one of them: a JSON line in, a JSON line out.
 """
 
+import inspect
 import json
 import os
 import sys
@@ -113,12 +114,13 @@ class Transformers:
         torch.set_grad_enabled(False)
         self.version, self.features = transformers.__version__, f"torch {torch.__version__}, float32"
         self.model, self.tensor = transformers_twin(load(setup.path), setup.context), torch.tensor
+        self.cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         self.cache, self.batch_size = transformers.DynamicCache(), setup.batch_size
 
     def prefill(self, tokens: list[int]) -> None:
         for first in range(0, len(tokens), self.batch_size):
             batch = self.tensor([tokens[first : first + self.batch_size]])
-            self.model(batch, past_key_values=self.cache, logits_to_keep=1)
+            self.model(batch, logits_to_keep=1, **{self.cache_name: self.cache})
 
     def decode(self, token: int) -> None:
         self.prefill([token])

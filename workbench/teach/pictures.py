@@ -18,11 +18,20 @@ def steps(plans: dict[str, Iterable[Step]], title: str) -> Figure:
     listed = {name: list(plan) for name, plan in plans.items()}
     most = max(map(len, listed.values()))
     figure, grid = canvas(title, 1.7 + 0.16 * min(most, 16), ncols=len(plans), squeeze=False, sharex=True, sharey=True)
+    dot = min(5, 150 / max((np.asarray(s.positions).max() + 1 for plan in listed.values() for s in plan), default=1))
     for axes, (name, plan) in zip(grid[0], listed.items(), strict=True):
         for number, step in enumerate(plan, 1):
             positions, wanted = np.asarray(step.positions), np.asarray(step.want_logits, bool)
             axes.barh(number, 0.86, 0.8, left=positions - 0.43, color=colour(name))
-            axes.plot(positions[wanted], [number] * wanted.sum(), "o", color="white", markeredgecolor=INK, markersize=5)
+            axes.plot(
+                positions[wanted],
+                [number] * wanted.sum(),
+                "o",
+                color="white",
+                markeredgecolor=INK,
+                markersize=dot,
+                markeredgewidth=dot / 5,
+            )
         logits = sum(int(np.sum(step.want_logits)) for step in plan)
         axes.set_title(f"{name}\nsteps: {len(plan)}, rows with logits (○): {logits}", loc="left")
         axes.set(xlabel="position in the text", ylim=(most + 0.6, 0.4))

@@ -22,13 +22,13 @@ def total_work(config: Config, row: Row) -> Work:
 def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, marked: Row | None = None) -> Figure:
     """Rows of single steps, in tok/s, under the measured roofs."""
     figure, axes = canvas(title, 4.3, rows)
-    ends = np.array([0.5, 1500])
+    ends = np.array([0.5, 8000])
     for name, rate in (("float32", roofs.float_rate), ("int8", roofs.integer_rate)):
         xs = np.array([ends[0], rate / roofs.bandwidth, ends[1]])
         axes.plot(xs, np.minimum(xs * roofs.bandwidth, rate) / 1e9, color=GREY)
         axes.text(ends[1], rate / 1e9, f"{name} roof: {number(rate / 1e9)}", ha="right", va="bottom", color=GREY)
     axes.text(
-        2, 2.6 * roofs.bandwidth / 1e9, f"memory: {roofs.bandwidth / 1e9:.0f} GB/s", ha="right", va="bottom", color=GREY
+        0.55, 5 * roofs.bandwidth / 1e9, f"memory roof:\n{roofs.bandwidth / 1e9:.0f} GB/s", va="center", color=GREY
     )
     for kind, ink, marker in zip(dict.fromkeys(row.weight_type for row in rows), (BLUE, ORANGE), "os", strict=False):
         for row in (row for row in rows if row.weight_type == kind):
@@ -43,11 +43,11 @@ def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, mark
             )
             axes.vlines(x, row.low * per_rate, row.high * per_rate, color=ink, alpha=0.45, linewidth=3)
             text = "decode" if size == 1 else str(size)
-            axes.annotate(text, (x, row.median * per_rate), (5, -11), textcoords="offset points", color=ink, fontsize=9)
+            axes.annotate(text, (x, row.median * per_rate), (6, -4), textcoords="offset points", color=ink, fontsize=9)
             if row is marked:
                 axes.scatter(x, row.median * per_rate, 220, facecolors="none", edgecolors=INK)
     axes.set(xscale="log", yscale="log", xlim=ends, xlabel="FLOPs per byte read", ylabel="GFLOP/s")
-    axes.set_ylim(None, 1.7 * max(roofs[1:]) / 1e9)
+    axes.set_ylim(axes.get_ylim()[0] / 1.4, 1.7 * max(roofs[1:]) / 1e9)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
         axis.set_minor_formatter(NullFormatter())
