@@ -76,3 +76,11 @@ def test_an_interrupt_waits_for_the_end_of_an_operation(monkeypatch, request):
         cells.seq_add(0, 0, -1, 2)
     assert cells.prev_tokens(0, 3, 2) == [-1, 10]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_emptied_pool_fills_from_the_front_again():
+    cells = wb.Cells(9)
+    for position in range(7):
+        cells.add(position % 3, position, 1)
+    cells.seq_rm(-1, 0, -1)
+    assert cells.append(0, np.arange(9), np.arange(9)).tolist() == list(range(9))

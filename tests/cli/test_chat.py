@@ -87,7 +87,7 @@ def test_what_is_no_conversation_is_refused(model, messages):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_file_is_read_as_meant(tmp_path, encoding, newline):
-    (tmp_path / "p.txt").write_text("Café\n\n🙂\n", encoding, newline=newline)
+    (tmp_path / "p.txt").write_text("Café\n\n🙂 \n\n", encoding, newline=newline)
     assert read_prompt(str(tmp_path / "p.txt")) == "Café\n\n🙂"
 
 

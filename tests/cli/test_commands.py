@@ -14,6 +14,11 @@ def test_generate_puts_text_on_stdout_and_timings_on_stderr(capsys, mode):
     assert "prefill: 5 tokens" in err and "decode: 1 tokens" in err
 
 
+def test_an_ascii_console_gets_replacements_not_a_traceback():
+    done = python("-m", "workbench", "sweep", "0", "--grid", "model=café.gguf", "--dry-run", PYTHONIOENCODING="ascii")
+    assert "caf?.gguf" in done.stdout
+
+
 def test_synth_convert_and_info(tmp_path, capsys):
     save_random_model(tmp_path / "hf")
     for index, command in enumerate([["synth", "tiny"], ["convert", str(tmp_path / "hf")]]):

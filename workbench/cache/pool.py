@@ -76,7 +76,8 @@ class Pool:
         self.positions[freed] = EMPTY
         self.stack[self.free : self.free + len(freed)] = freed[::-1]
         self.free += len(freed)
-        self.top = 0 if self.free == self.size else self.top
+        if self.free == self.size:  # an empty pool fills from the front again
+            self.stack[self.size - self.top :], self.top = np.arange(self.top)[::-1], 0
 
     def append(self, seq: int, positions: NDArray[np.integer], tokens: NDArray[np.integer]) -> CellIds:
         """Add tokens whose positions rise, and follow all that `seq` holds."""

@@ -1,6 +1,7 @@
 """The `workbench` command. It parses arguments and calls the rest; slow imports wait until a command needs them."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -30,6 +31,8 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. What a user can cause ends as one message, without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every console can show every character
     top = parser()
     arguments, unknown = top.parse_known_args(argv)
     if unknown and "jupyter_options" not in arguments:

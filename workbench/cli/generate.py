@@ -1,6 +1,5 @@
 """`generate`: text on stdout, timings on stderr."""
 
-import io
 import sys
 import time
 from argparse import BooleanOptionalAction, Namespace
@@ -39,8 +38,8 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
 
 
 def read_prompt(name: str) -> str:
-    """Editors and `echo` end a text with a line break, which would change what the model writes next."""
-    return read_text(name).removesuffix("\n")
+    """Editors and `echo` leave unseen whitespace at the end, which would change what the model writes next."""
+    return read_text(name).rstrip(" \t\n")
 
 
 def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
@@ -85,8 +84,6 @@ def generate(arguments: Namespace) -> None:
     engine = Engine(model, arguments.backend, arguments.context, **settings)
     engine.decode(0)  # loads the kernels outside the clock
     engine.reset()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every console can show every character
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     for prompt in prompts:
         messages.append({"role": "user", "content": prompt})

@@ -138,12 +138,12 @@ def first_token_arm(engine: Engine, earlier: list[int], prompt: list[int], share
 
 
 def speculation_arm(
-    engine: Engine, prompt: list[int], tokens: int, draft: str | None
+    engine: Engine, prompt: list[int], tokens: int, temperature: float, seed: int, draft: str | None
 ) -> tuple[Arm, Callable[[], Generation]]:
     """Decode after `prompt`, whose prefill is not timed; and a function that does the same and returns the books."""
 
     def run() -> Generation:
-        generation = Generation(engine, prompt, tokens, Sampler(), reuse=True, draft=draft)
+        generation = Generation(engine, prompt, tokens, Sampler(temperature, seed=seed), reuse=True, draft=draft)
         list(generation)
         return generation
 

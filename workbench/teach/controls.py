@@ -8,6 +8,7 @@ from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
 from workbench.errors import WorkbenchError
+from workbench.measure.machine import describe_machine, machine_text
 from workbench.teach import guard, style, views
 
 LIVE_DPI = 100
@@ -44,6 +45,7 @@ class View:
 
     def show(self, content: Figure | HTML | str) -> None:
         if isinstance(content, Figure):
+            style.caption(content, machine_text(describe_machine()))
             self.image.value, self.html.value = style.render(content, dpi=LIVE_DPI), ""
         else:
             self.html.value = (views.notice(content) if isinstance(content, str) else content).data

@@ -43,7 +43,7 @@ def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, mark
             )
             axes.vlines(x, row.low * per_rate, row.high * per_rate, color=ink, alpha=0.45, linewidth=3)
             text = "decode" if size == 1 else str(size)
-            axes.annotate(text, (x, row.median * per_rate), (6, -4), textcoords="offset points", color=ink, fontsize=9)
+            axes.annotate(text, (x, row.median * per_rate), (9, -4), textcoords="offset points", color=ink, fontsize=9)
             if row is marked:
                 axes.scatter(x, row.median * per_rate, 220, facecolors="none", edgecolors=INK)
     axes.set(xscale="log", yscale="log", xlim=ends, xlabel="FLOPs per byte read", ylabel="GFLOP/s")
