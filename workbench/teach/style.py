@@ -139,7 +139,7 @@ def caption(figure: Figure, machine: str) -> None:
     if disturbed:
         notes.append("DISTURBED: other work used the CPU meanwhile")
     if notes:
-        text = textwrap.fill(". ".join(notes) + ".", 126)
+        text = textwrap.fill(". ".join(notes) + ".", 118)
         figure.supxlabel(text, x=0.01, ha="left", fontsize=8, color=RED if disturbed else "#555555")
 
 
