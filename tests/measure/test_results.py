@@ -1,6 +1,7 @@
 import csv
 import errno
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,9 @@ def test_an_unreadable_file_is_named(tmp_path, content, cause):
     (tmp_path / "r.json").write_text(content)
     with pytest.raises(wb.WorkbenchError, match=f"r.json.*{cause}"):
         read_results(tmp_path / "r.json")
+
+
+def test_a_file_of_format_1_opens_whole():
+    """The file stands for what users have stored. Never rewrite it: a new format gets a migration and a new file."""
+    path = Path(__file__).with_name("format-1.json")
+    assert {"format": 1, **asdict(read_results(path))} == json.loads(path.read_text())

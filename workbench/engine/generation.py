@@ -95,9 +95,9 @@ class Generation:
 
     def _cached_prefix(self) -> int:
         """How many tokens the cache has right. The last is always run again, because logits are not cached."""
-        exact = self.index.exact - (
-            self.index.place_of(self.index.exact) > self.index.exact
-        )  # a tie spoils its position
+        exact = self.index.exact
+        if self.index.place_of(exact) > exact:  # a second cell stands at the last exact position
+            exact -= 1
         held = self.index.cells[: min(exact, len(self.prompt) - 1)]
         same = self.cells.tokens[held] == self.prompt[: len(held)]
         return len(held) if same.all() else int(same.argmin())
