@@ -35,7 +35,7 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
 @each_lesson
 def test_a_lesson_leaves_results_and_charts(out, path):
     results = read_results(out / path.stem / f"{path.stem}.json")
-    assert results.takeaway and results.charts and results.machine["kernels"]
+    assert results.takeaway and results.charts and results.machine["cpu"]
     assert any(row.origin == "measured" for row in results.rows)
     for chart in results.charts:
         assert (out / path.stem / f"{chart.stem}.png").read_bytes().startswith(b"\x89PNG")

@@ -80,5 +80,5 @@ def course_page(path: Path, lessons: Collection[str]) -> str:
 
 def index_page(outcomes: list[Outcome], planned: int) -> str:
     machines = [results.machine for outcome in outcomes for results in outcome.results]
-    machine = next((machine for machine in machines if machine["kernels"]), None)
+    machine = max(machines, key=lambda machine: sum(map(bool, machine.values())), default=None)  # the fullest account
     return TEMPLATES.get_template("index.html").render(outcomes=outcomes, planned=planned, machine=machine)
