@@ -31,6 +31,11 @@ def test_kernels_and_bit_identity_on_each_target(name):
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **environment).stdout
 
 
+@pytest.mark.parametrize("name", [name for name in TARGETS if not TARGETS[name].needs <= host_features()])
+def test_the_vector_and_tile_sizes_of_targets_that_this_cpu_lacks(name):
+    assert " passed" in python("-m", "tests.backends.stand_in", name).stdout
+
+
 def test_the_environment_overrides_the_choice():
     assert "kernels    portable\n" in python("-m", "workbench", "info", WORKBENCH_KERNELS="portable").stdout
 

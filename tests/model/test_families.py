@@ -111,6 +111,16 @@ def test_narrow_types_stay_close(build, case):
         assert np.abs(all_logits(ours(path, weight_type), IDS) - expected).mean() < tolerance * expected.std()
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if "odd" not in case])
+def test_q8_0_errs_about_as_much_as_llama_cpp(build, tmp_path, case):
+    path, expected, _ = build(case)
+    convert(path.parent, Type.Q8_0, narrow := tmp_path / "m.gguf")
+    ids = IDS[: CASES[case].get("sliding_window")]
+    both = all_logits(ours(narrow), ids), llama_cpp_logits(narrow, ids)
+    own, peer = (np.abs(logits - expected[: len(ids)]).mean() for logits in both)
+    assert own < 1.25 * peer
+
+
 @each_case
 def test_the_transformers_peer_is_the_same_model(build, case):
     path, expected, _ = build(case)
