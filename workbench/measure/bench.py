@@ -77,6 +77,8 @@ class _Worker:
         )
         stack.callback(self.process.kill)
         self.setup = setup
+
+    def wait_until_ready(self) -> None:
         self.about = self._reply()
 
     def _reply(self) -> dict[str, Any]:
@@ -126,7 +128,9 @@ def bench(
             Setup(peer, ours.path, ours.context, ours.threads, ours.batch_size, flash_attention=f) for f in flash
         ]
     with ExitStack() as stack:
-        workers = [_Worker(setup, stack) for setup in setups]
+        workers = [_Worker(setup, stack) for setup in setups]  # they load side by side
+        for worker in workers:
+            worker.wait_until_ready()
         for test in sorted(tests, key=lambda test: test.depth):
             timings = _race(workers, test, repeats, say)
             yield [

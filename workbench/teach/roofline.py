@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.measure.cost import Roofs, Work, step_work
 from workbench.measure.results import Row
@@ -43,11 +43,13 @@ def roofline(roofs: Roofs, config: Config, rows: Sequence[Row], title: str, mark
             )
             axes.vlines(x, row.low * per_rate, row.high * per_rate, color=ink, alpha=0.45, linewidth=3)
             text = "decode" if size == 1 else str(size)
-            axes.annotate(text, (x, row.median * per_rate), (9, -4), textcoords="offset points", color=ink, fontsize=9)
+            label = axes.annotate(text, (x, row.median * per_rate), (9, -4), textcoords="offset points", color=ink)
+            label.set(fontsize=9, bbox={"facecolor": "white", "edgecolor": "none", "pad": 1})  # a roof may pass behind
             if row is marked:
                 axes.scatter(x, row.median * per_rate, 220, facecolors="none", edgecolors=INK)
     axes.set(xscale="log", yscale="log", xlim=ends, xlabel="FLOPs per byte read", ylabel="GFLOP/s")
     axes.set_ylim(axes.get_ylim()[0] / 1.4, 1.7 * max(roofs[1:]) / 1e9)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
         axis.set_minor_formatter(NullFormatter())
