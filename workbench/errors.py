@@ -19,6 +19,8 @@ def _bounds(low: float, high: float) -> str:
 
 def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     """Return `value` as an int in [low, high]."""
+    if type(value) is int and low <= value <= high:  # the full test would be a third of a lookup's time
+        return value
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
         raise WorkbenchError(f"{name} must be a whole number {_bounds(low, high)}, not {value!r}.")
     return int(value)
