@@ -33,21 +33,22 @@ def prefill_arm(
     )
 
 
+def decode_greedily(engine: Engine, count: int, token: int = 0) -> None:
+    """`count` steps from `token` on. End tokens do not stop it."""
+    for _ in range(count):
+        token = engine.decode(token, greedy=True)
+
+
 def decode_arm(engine: Engine, prompt: Sequence[int], tokens: int, name: str = "decode") -> Arm:
-    """Decode `tokens` tokens greedily after `prompt`, whose prefill is not timed. End tokens do not stop it."""
+    """Decode `tokens` tokens greedily after `prompt`, whose prefill is not timed."""
 
     def before() -> None:
         engine.reset()
         if prompt:
             engine.prefill(prompt)
 
-    def run() -> None:
-        token = 0
-        for _ in range(tokens):
-            token = engine.decode(token, greedy=True)
-
     sizes = conditions(engine, batch_size=1, prompt_tokens=0, generated_tokens=tokens, depth=len(prompt))
-    return Arm(name, run, tokens, sizes, before)
+    return Arm(name, lambda: decode_greedily(engine, tokens), tokens, sizes, before)
 
 
 def timeline_rows(engine: Engine, prompt_tokens: int, arrivals: Callable[[], list[float]], repeats: int) -> list[Row]:

@@ -10,7 +10,7 @@ import numpy as np
 from workbench.cache.cells import Cells
 from workbench.cache.index import SequenceIndex
 from workbench.engine.engine import Engine
-from workbench.measure.arms import conditions
+from workbench.measure.arms import conditions, decode_greedily
 from workbench.measure.timing import Arm
 from workbench.model.model import Model
 
@@ -49,13 +49,9 @@ def lookup_arm(engine: Engine, lookup: str, tokens: int, name: str = "") -> Arm:
         engine.cache.seq_rm(0, depth, -1)
         engine.cache.lookup = lookup
 
-    def run(count: int = tokens) -> None:
-        token = 0
-        for _ in range(count):
-            token = engine.decode(token, greedy=True)
-
+    run, warm_up = (functools.partial(decode_greedily, engine, count) for count in (tokens, 1))
     sizes = conditions(engine, batch_size=1, generated_tokens=tokens, depth=depth)
-    return Arm(name or lookup, run, tokens, sizes, before, functools.partial(run, 1), 1 / tokens)
+    return Arm(name or lookup, run, tokens, sizes, before, warm_up, 1 / tokens)
 
 
 def step_arm(engine: Engine, rows: int) -> Arm:

@@ -20,7 +20,7 @@ from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.files import PACKAGE, announce
 from workbench.measure import gpu
-from workbench.measure.arms import conditions
+from workbench.measure.arms import conditions, decode_greedily
 from workbench.measure.machine import describe_machine
 from workbench.measure.results import Results, Row, now, one, write_json
 from workbench.measure.timing import Arm, interleave, speedup
@@ -39,16 +39,11 @@ def _against_transformers(engine: Engine, tokens: int, repeats: int) -> Iterator
         conditions(engine, generated_tokens=tokens),
     )
 
-    def ours() -> None:
-        token = 1
-        for _ in range(tokens):
-            token = engine.decode(token, greedy=True)
-
     def theirs() -> None:
         twin.generate(prompt, attention_mask=prompt, max_new_tokens=tokens, do_sample=False).tolist()
 
     arms = [
-        Arm("workbench", ours, tokens, sizes, engine.reset),
+        Arm("workbench", lambda: decode_greedily(engine, tokens, token=1), tokens, sizes, engine.reset),
         Arm("transformers", theirs, tokens, sizes | {"backend": "transformers"}),
     ]
     yield from (rows := interleave(arms, repeats, announce))
@@ -66,8 +61,9 @@ def _against_transformers(engine: Engine, tokens: int, repeats: int) -> Iterator
 
 def _experiments(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
     prompt, generated, repeats = list(range(arguments.prompt_tokens)), arguments.generated_tokens, arguments.repeats
+    path = load(arguments.model).path  # one file serves both types
     for weight_type in ("f16", "q8_0"):
-        model = load(load(arguments.model).path, weight_type)  # one file serves both types
+        model = load(path, weight_type)
         engines = gpu.eager_and_graphs(model, len(prompt) + generated + 8, None, arguments.device)
         yield "modes", interleave(gpu.split_arms(engines, prompt[:128], generated), repeats, announce)
         yield "batch size", interleave(gpu.batching_arms(engines, prompt, [8, 32, 128, 512]), repeats, announce)
