@@ -1,5 +1,6 @@
 """What a backend must offer. The forward pass is written in these operations and knows nothing else."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -69,6 +70,10 @@ class GraphCounts:
     captures: int = 0
     replays: int = 0
     capture_seconds: float = 0.0
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while a graph is captured."""
+        return time.perf_counter() - self.capture_seconds
 
 
 class Backend(Protocol):

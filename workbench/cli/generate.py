@@ -1,7 +1,6 @@
 """`generate`: text on stdout, timings on stderr."""
 
 import sys
-import time
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Iterable, Iterator
 
@@ -18,9 +17,7 @@ from workbench.model.sources import load
 
 
 def _timed(generation: Generation, arrivals: list[float]) -> Iterator[int]:
-    def clock() -> float:  # it stands still while a CUDA graph is captured
-        return time.perf_counter() - generation.engine._backend.counts.capture_seconds
-
+    clock = generation.engine._backend.counts.clock
     start = clock()
     for token in generation:
         arrivals.append(clock() - start)

@@ -55,16 +55,26 @@ def run_lane(
         raise WorkbenchError("The prompt is empty. Type something.")
     engine = lesson.engine(model, len(ids) + tokens, backend=lane.backend)
     lane.conditions, lane.state = conditions(engine, prompt_tokens=len(ids)), "prefill"
-    steps, made, counts = MODES[lane.mode](ids, 0, 0, lane.batch_size), list[int](), engine._backend.counts
+    steps, made, clock = MODES[lane.mode](ids, 0, 0, lane.batch_size), list[int](), engine._backend.counts.clock
+    drawn_at = 0.0
+
+    def look() -> None:
+        """Drawing every cell takes too long to do after each step."""
+        lane.text, lane.cells = "".join(model.tokenizer.stream(made)), pool(engine, labels=False).data
+
     while len(made) < tokens and not model.tokenizer.end_tokens.intersection(made) and not stop.is_set():
-        step, start = next(steps, None), time.perf_counter() - counts.capture_seconds
+        step, start = next(steps, None), clock()
         logits = engine.step(step) if step else engine.decode(made[-1])[None]
-        lane.steps.append((lane.mode if step else "decode", time.perf_counter() - counts.capture_seconds - start))
+        lane.steps.append((lane.mode if step else "decode", clock() - start))
         if engine.length() >= len(ids):
             made.append(int(logits[-1].argmax()))
             lane.first_token, lane.state = lane.first_token or lane.seconds, "decode"
-        lane.text, lane.cells = "".join(model.tokenizer.stream(made)), pool(engine, labels=False).data
-        changed()
+        if time.monotonic() - drawn_at > REDRAW_SECONDS:
+            look()
+            changed()
+            drawn_at = time.monotonic()
+    if lane.steps:
+        look()
     lane.state = "stopped" if stop.is_set() else "done"
 
 
@@ -107,7 +117,7 @@ class Playground:
         if Playground._last:
             Playground._last.finish(stop=True)
         Playground._last, self.lesson, self.view = self, lesson, controls.View()
-        self._stop, self._thread, self._drawn_at = threading.Event(), threading.Thread(), 0.0
+        self._stop, self._thread = threading.Event(), threading.Thread()
         self.prompt = controls.text("prompt", prompt)
         self.tokens = controls.slider("tokens to generate", sorted({8, 16, 32, 64, 128, 256, tokens}), tokens)
         self.settings = [self._settings(letter, mode) for letter, mode in (("A", "naive"), ("B", "batched"))]
@@ -160,12 +170,10 @@ class Playground:
         self.lanes, prompt, tokens = self._lanes(), self.prompt.value, self.tokens.value
         for lane in self.lanes:
             lane.state = "stopped" if self._stop.is_set() else "loading"
-            self.view.show(draw(self.lanes))
+            self._redraw()
             if not self._stop.is_set():
                 run_lane(self.lesson, lane, prompt, tokens, self._stop, self._redraw)
-        self.view.show(draw(self.lanes))
+        self._redraw()
 
     def _redraw(self) -> None:
-        if time.monotonic() - self._drawn_at > REDRAW_SECONDS:
-            self.view.show(draw(self.lanes))
-            self._drawn_at = time.monotonic()
+        self.view.show(draw(self.lanes))
