@@ -20,13 +20,13 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
     groups, charts = comparison.compare(runs), []
     for index, ((lesson, experiment, *_), entries) in enumerate(groups.items(), 1):
         figure = overlay(entries, f"{lesson}, {experiment}")
-        charts.append(Chart(f"charts/{index:02}", style.title_of(figure)))  # no name from a handed-in file is a path
+        charts.append(Chart(f"{index:02}", style.title_of(figure)))  # no name from a handed-in file is a path
         for kind in ("png", "svg"):
-            write_bytes(folder / f"{charts[-1].stem}.{kind}", style.render(figure, kind))
+            write_bytes(folder / "charts" / f"{charts[-1].stem}.{kind}", style.render(figure, kind))
     entries = [entry for group in groups.values() for entry in group]
     records = (comparison.entry_record(entry) | row_record(entry.row) for entry in entries)
     write_text(folder / "comparison.csv", csv_text(comparison.COLUMNS + ROW_COLUMNS, records))
-    page = TEMPLATES.get_template("comparison.html").render(runs=runs, problems=problems, charts=charts)
+    page = TEMPLATES.get_template("comparison.html").render(runs=runs, problems=problems, shown=charts)
     write_text(folder / "index.html", page)
     return entries
 
