@@ -123,8 +123,7 @@ class Engine:
 
     def reset(self) -> None:
         """Empty every sequence."""
-        with self.cache.lock:
-            self.cache.seq_rm(-1)
+        self.cache.seq_rm(-1)
 
     def generate(
         self,

@@ -146,11 +146,12 @@ def race_rows(model: Model, threads: int, prompt: int, generated: int, peers: Se
             print(f"{peer} is left out. To race it: pip install {PEERS[peer][1]}")
     ours = Setup("workbench", str(model.path), max(prompt, generated), threads, DEFAULT_BATCH_SIZE)
     races = bench(ours, [Test(prompt, 0, 0), Test(0, generated, 0)], list(filter(installed, peers)), repeats, print)
+    weight_type = load(model.path).weight_type  # the file's own, which `model` may have converted
     return [
         Row(
             arm=timing.setup.name + (" (float32)" if timing.setup.name == "transformers" else ""),
             model=model.name,
-            weight_type=load(model.path).weight_type,
+            weight_type=weight_type,
             device="cpu",
             threads=threads,
             prompt_tokens=timing.test.prompt,

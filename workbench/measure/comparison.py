@@ -45,13 +45,9 @@ class Entry:
             return "baseline"
         if min(len(self.row.samples), len(self.baseline.samples)) < 2:
             return "noise unknown"
-        return (
-            "higher"
-            if self.row.low > self.baseline.high
-            else "lower"
-            if self.row.high < self.baseline.low
-            else "within noise"
-        )
+        if self.row.low > self.baseline.high:
+            return "higher"
+        return "lower" if self.row.high < self.baseline.low else "within noise"
 
     @property
     def differs_in(self) -> str:
@@ -84,13 +80,9 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
             problems.append(f"{place} holds no results file." if place.exists() else f"{place} does not exist.")
         lessons = [results.lesson for _, results in found]
         for file, results in found:
-            own = (
-                place
-                if lessons.count(results.lesson) == 1
-                else file.with_suffix("")
-                if file.parent == place
-                else file.parent
-            )
+            own = place
+            if lessons.count(results.lesson) > 1:  # several runs of one lesson need a label each
+                own = file.with_suffix("") if file.parent == place else file.parent
             runs.append((own.relative_to(common).as_posix(), results))
     return runs, problems
 
