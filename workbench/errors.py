@@ -1,5 +1,6 @@
 """The one error that a user can cause, and the checks on arguments that raise it."""
 
+import importlib.util
 import math
 import numbers
 from collections.abc import Collection
@@ -11,6 +12,18 @@ from numpy.typing import NDArray
 
 class WorkbenchError(Exception):
     """Bad input or a missing resource. The message names the cause and the fix."""
+
+
+class MissingPackage(WorkbenchError, ModuleNotFoundError):
+    """A package that only some parts need."""
+
+
+def require(package: str, part: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise MissingPackage(
+            f"{part} needs {package}, which is not installed: pip install {package}. Where it has no build for your "
+            "system, the rest of the workbench works without it; see docs/install.md."
+        )
 
 
 def _bounds(low: float, high: float) -> str:

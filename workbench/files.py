@@ -1,10 +1,15 @@
 """Where the workbench keeps its files, how it writes them whole or not at all, and how it reads typed ones."""
 
+import atexit
 import codecs
 import os
+import shutil
 import sys
+import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +18,10 @@ from filelock import FileLock
 from workbench.errors import WorkbenchError
 
 PACKAGE = Path(__file__).resolve().parent
-
+Stamp = tuple[tuple[str, int, int], ...]  # each file's path, size and time of change
+SPARE_CACHE = "_WORKBENCH_SPARE_CACHE"  # in the environment, so that child processes use their parent's
+# On Windows, a virus scanner or an indexer keeps a new file open for a moment, and nobody can replace it meanwhile.
+RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6) if sys.platform == "win32" else ()
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 MARKS = {
@@ -33,9 +41,39 @@ def cache_folder() -> Path:
     return Path(platformdirs.user_cache_dir("workbench")).resolve()
 
 
+def _can_write_in(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+def in_cache(section: str, name: str) -> Path:
+    """The place of one entry. What a read-only cache lacks goes to a folder that lasts as long as this process."""
+    path = cache_folder() / section / name
+    if os.path.exists(path) or _can_write_in(path.parent):
+        return path
+    if SPARE_CACHE not in os.environ:
+        warnings.warn(
+            f"Cannot write to the cache folder {cache_folder()}, so what is compiled or converted now is not kept. "
+            "Set WORKBENCH_CACHE to a folder that you can write to.",
+            stacklevel=1,
+        )
+        os.environ[SPARE_CACHE] = tempfile.mkdtemp(prefix="workbench-cache-")
+        atexit.register(shutil.rmtree, os.environ[SPARE_CACHE], ignore_errors=True)
+    return Path(os.environ[SPARE_CACHE], section, name)
+
+
 def shipped(name: str) -> Path:
     """The `notebooks` or `data` folder: inside the package when installed, beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def stamp_of(files: Iterable[Path]) -> Stamp:
+    """Changes when one of the files is written, replaced or removed."""
+    states = {str(file.resolve()): file.stat() for file in files if os.path.isfile(file)}
+    return tuple((name, status.st_size, status.st_mtime_ns) for name, status in states.items())
 
 
 def child_environment() -> dict[str, str]:
@@ -51,6 +89,25 @@ def announce(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+class FileInUse(WorkbenchError):
+    """Another program has the file open, and Windows lets nobody replace or move it."""
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename `source`, over `target` if there is one."""
+    name = source if source.name == target.name else target  # the one that a reader may have open
+    for seconds in (*RETRY_SECONDS, None):
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if seconds is None:
+                raise FileInUse(
+                    f"Cannot replace {name}: {error.strerror}. If Excel or another program has it open, close it."
+                ) from error
+            time.sleep(seconds)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` only if the block ends well."""
@@ -59,7 +116,7 @@ def atomic(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
-            partial.replace(path)
+            move(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

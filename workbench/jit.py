@@ -1,13 +1,16 @@
-"""Numba's `njit` with a compile cache that cannot hand back stale or foreign machine code.
+"""Numba's `njit` with a compile cache that cannot hand back stale, foreign or damaged machine code.
 
-Numba's own cache sits beside the source, which may be read-only, and does not notice when a helper
-in another file changes. Ours sits in the user's cache folder, under a name that covers every source
-file of the function's package, the compiler's version and the CPU.
+Numba's own cache sits beside the source, which may be read-only, and does not notice when a helper or a constant
+in another file changes. Ours sits in the user's cache folder, under a name that covers every source file that the
+kernels can import, the compiler's version and the CPU. It uses Numba's private classes, which is why
+pyproject.toml caps Numba's version.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,61 +18,88 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core import caching, registry
+from numba.core import caching, compiler, registry, serialize
 
-from workbench.files import cache_folder
+from workbench.errors import WorkbenchError
+from workbench.files import PACKAGE, in_cache, write_bytes
+
+# Numba bakes the value of every global into machine code, from whichever module it was imported.
+KERNEL_SOURCES = ("*.py", "model/*.py", "cache/*.py", "backends/*.py", "backends/numba/*.py")
+CHECKSUM_BYTES = 32
+
+
+def kernel_sources() -> list[Path]:
+    return sorted(source for pattern in KERNEL_SOURCES for source in PACKAGE.glob(pattern))
+
+
+def _digest(sources: list[Path]) -> str:
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+_AS_IMPORTED = _digest(kernel_sources())
 
 
 @functools.cache
 def _fingerprint(package: Path) -> str:
     cpu = registry.cpu_target.target_context.codegen().magic_tuple()
     settings = [os.environ.get(name) for name in ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_ENABLE_AVX")]
-    digest = hashlib.sha256(repr((cpu, settings, numba.__version__, llvmlite.__version__, sys.version)).encode())
-    for source in [Path(__file__), *sorted(package.glob("*.py"))]:
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    versions = (numba.__version__, llvmlite.__version__, sys.version)
+    sources = (_AS_IMPORTED, _digest(sorted(package.glob("*.py"))))
+    return hashlib.sha256(repr((cpu, settings, versions, sources)).encode()).hexdigest()[:16]
+
+
+def check_sources() -> None:
+    """Kernels are imported late. After an edit or an upgrade, they would meet the old values of other modules."""
+    if _digest(kernel_sources()) != _AS_IMPORTED:
+        raise WorkbenchError("The workbench's source has changed since it was imported. Restart Python, or the kernel.")
 
 
 def code_folder(source_file: str) -> Path:
     """Where machine code for the package that holds `source_file` is kept."""
-    return cache_folder() / "kernels" / _fingerprint(Path(source_file).resolve().parent)
+    return in_cache("kernels", _fingerprint(Path(source_file).resolve().parent))
 
 
-def _disk_cache(function: Any, variant: str) -> Any:
-    folder = code_folder(function.__code__.co_filename) / variant
+class _DiskCache(caching.NullCache):
+    """A file for each signature of a function, behind a checksum. A damaged one counts as missing."""
 
-    class Locator(caching._CacheLocator):
-        @classmethod
-        def from_function(cls, *_: Any) -> "Locator":
-            return cls()
+    def __init__(self, function: Any, variant: str) -> None:
+        self._function = function
+        self._variant = variant
 
-        def get_cache_path(self) -> str:
-            return str(folder)
+    def _file(self, signature: Any) -> Path:
+        code = self._function.__code__
+        name = self._function.__qualname__  # closures share their code, so each must be given a name of its own
+        key = hashlib.sha256(repr((name, code.co_firstlineno, signature)).encode()).hexdigest()[:16]
+        return code_folder(code.co_filename) / self._variant / f"{Path(code.co_filename).stem}.{code.co_name}-{key}.nbc"
 
-        def get_source_stamp(self) -> str:
-            return folder.parent.name
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        file = self._file(signature)
+        try:
+            stored = file.read_bytes()
+        except OSError:
+            return None
+        checksum, data = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+        if hashlib.sha256(data).digest() != checksum:
+            return None
+        caching._cache_log("[cache] data loaded from %r", str(file))
+        target_context.refresh()
+        return compiler.CompileResult._rebuild(target_context, *pickle.loads(data))
 
-        def get_disambiguator(self) -> str:
-            return variant
-
-    class Store(caching.CompileResultCacheImpl):
-        _locator_classes = (Locator,)
-
-    class Cache(caching.FunctionCache):
-        _impl_class = Store
-
-        def _index_key(self, signature: Any, _codegen: Any) -> Any:
-            return signature  # the folder's name covers all the rest
-
-    return Cache(function)
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        file = self._file(signature)
+        data = serialize.dumps(compiled._reduce())
+        with contextlib.suppress(WorkbenchError):  # on a full or read-only disk, the next process compiles it again
+            write_bytes(file, hashlib.sha256(data).digest() + data)
+            caching._cache_log("[cache] data saved to %r", str(file))
 
 
 def cached(variant: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function that Python calls. `variant` names whatever else its machine code depends on."""
 
     def decorate(function: Callable[..., Any]) -> Any:
+        check_sources()
         compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-        compiled._cache = _disk_cache(function, variant)
+        compiled._cache = _DiskCache(function, variant)
         return compiled
 
     return decorate
@@ -82,5 +112,5 @@ def helper(function: Callable[..., Any], inline: bool = False) -> Any:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A helper that melts into its caller, so that the vectors it takes and gives stay in registers."""
+    """A helper that is inlined into its caller, so that the vectors it takes and gives stay in registers."""
     return helper(function, inline=True)

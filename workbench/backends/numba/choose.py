@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
+import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import numpy as np
 from workbench.backends.numba.targets import TARGETS, Target, candidates
 from workbench.errors import WorkbenchError
 from workbench.files import announce, cache_lock, child_environment
-from workbench.jit import code_folder
+from workbench.jit import check_sources, code_folder
 
 TOLERANCE = 1e-3  # of an output's largest value; targets differ in the rounding of sums across lanes
 PORTABLE = TARGETS["portable"]
@@ -30,16 +31,26 @@ def outputs_file(target: Target) -> Path:
     return code_folder(__file__) / target.name / "selfcheck.npz"
 
 
+def _is_built(target: Target) -> bool:
+    """A damaged outputs file counts as none, so the target is built again."""
+    try:
+        with zipfile.ZipFile(outputs_file(target)) as outputs:
+            return outputs.testzip() is None
+    except Exception:  # what a damaged archive raises depends on where the damage is
+        return False
+
+
 def _build(targets: list[Target]) -> dict[Target, str]:
     """Compile the targets that are not built yet. Returns the last words of each child that failed."""
-    if all(outputs_file(target).exists() for target in targets):
+    if all(map(_is_built, targets)):
         return {}
+    check_sources()  # the children read them anew
     with cache_lock(code_folder(__file__)), ExitStack() as stack:
         children = {}
-        for target in (target for target in targets if not outputs_file(target).exists()):
+        for target in (target for target in targets if not _is_built(target)):
             announce(f"Compiling the {target.name} kernels. This happens once, and takes about half a minute.")
             command = [sys.executable, "-m", "workbench.backends.numba.selfcheck", target.name]
-            child = subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True)
+            child = subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, errors="replace")
             children[target] = stack.enter_context(child)
             stack.callback(child.kill)
         words = {target: child.communicate()[1].strip().rpartition("\n")[2] for target, child in children.items()}
