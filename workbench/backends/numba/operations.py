@@ -15,6 +15,9 @@ from workbench.model.config import Config
 from workbench.model.rope import Rope
 from workbench.model.tensors import Q8_BLOCK, Type
 
+KEPT_ROWS = 512  # scratch for more is freed once the steps are small again
+KEPT_LOGIT_BYTES = 1 << 25  # a larger array of logits serves one step only
+
 
 class Rows(NamedTuple):
     """Activations: the first `used` rows of a padded array.
@@ -38,7 +41,7 @@ def _attention_blocks(origins: Ints) -> Ints:
 
 
 class NumbaOperations:
-    """One engine's K, V and scratch arrays. Scratch grows with the largest step, never with the prompt."""
+    """One engine's K, V and scratch arrays. Scratch follows the size of the steps, never that of the prompt."""
 
     def __init__(self, config: Config, rope: Rope, context: int, threads: int) -> None:
         self.config, self.rope, self.threads = config, rope, threads
@@ -51,6 +54,10 @@ class NumbaOperations:
         self._attention_scratch = tuple(aligned_zeros((threads, *shape), np.float32) for shape in shapes)
         self._spare = np.zeros((1, LANES), np.uint16)
         self._capacity, self._logits = 0, NO_VECTOR
+        self.grow(1)
+        inputs = [array for arrays in self._inputs.values() for array in arrays]
+        scratch = [self._x, self._attended, *self._rotations, *inputs, *self._outputs.values()]
+        self.bytes_per_row = sum(array.nbytes for array in scratch)
 
     def grow(self, rows: int) -> None:
         config = self.config
@@ -77,8 +84,9 @@ class NumbaOperations:
 
     def begin(self, batch: Batch) -> None:
         """Work out what all layers of this step share."""
-        if len(batch.tokens) > self._capacity:
-            self.grow(len(batch.tokens))
+        rows = len(batch.tokens)
+        if rows > self._capacity or self._capacity > max(KEPT_ROWS, 4 * rows):
+            self.grow(rows)
         self.batch, self._blocks = batch, _attention_blocks(batch.origins)
         attention.fill_rotations(batch.positions, self.rope.frequencies, self.rope.gains, *self._rotations)
 
@@ -107,10 +115,8 @@ class NumbaOperations:
 
     def matmul(self, x: Rows, matrix: Matrix, add: Rows | None = None) -> Rows:
         out = self._outputs.get(matrix.outputs) if add is None else add.values
-        if out is None:  # logits: too wide to keep room for every row
-            if len(self._logits) < x.used or self._logits.shape[1] != padded(matrix.outputs):
-                self._logits = aligned_zeros((x.used, padded(matrix.outputs)), np.float32)
-            out = self._logits
+        if out is None:
+            out = self._logit_buffer(x.used, padded(matrix.outputs))
         kernel = matmul_q8 if matrix.kind == Type.Q8_0 else matmul_floats
         scratch, weights = self._inputs[matrix.inputs], (matrix.values, matrix.scales, matrix.bias)
         scale = 0.0 if add is None else self.config.residual_scale
@@ -127,6 +133,15 @@ class NumbaOperations:
             self.threads,
         )
         return Rows(out, x.used)
+
+    def _logit_buffer(self, rows: int, width: int) -> Floats:
+        """Logits are too wide to keep a line for every row."""
+        if len(self._logits) >= rows and self._logits.shape[1] == width:
+            return self._logits
+        buffer = aligned_zeros((rows, width), np.float32)
+        if buffer.nbytes <= KEPT_LOGIT_BYTES:
+            self._logits = buffer
+        return buffer
 
     def store_kv(self, layer: int, qkv: Rows) -> None:
         config, keys, values = self.config, self._keys[layer], self._values[layer]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from workbench.backends.numba.threads import thread_count
+from workbench.backends.numba import threads as thread_pool
 from workbench.backends.protocol import BROKEN, Batch, Forward, GraphCounts
 from workbench.backends.torch.devices import free_bytes, out_of_memory, resolve_device
 from workbench.backends.torch.graphs import Graphs, cuda_recorder
@@ -28,7 +28,8 @@ _one_step = threading.RLock()  # torch's choice of attention kernel, and a captu
 
 class TorchBackend:
     def __init__(self, model: Model, context: int, threads: int | None, device: str, cuda_graphs: bool | None) -> None:
-        self.config, self.context, self.threads = model.config, context, thread_count(threads)
+        self.config, self.context, self.threads = model.config, context, thread_pool.thread_count(threads)
+        self._survive_fork()
         self._device = resolve_device(device)
         self.device, self._on_gpu = str(self._device), self._device.type == "cuda"
         self.cuda_graphs, self.counts = self._on_gpu if cuda_graphs is None else cuda_graphs, GraphCounts()
@@ -45,6 +46,12 @@ class TorchBackend:
             self._allocate(model, PRECISION[self._device.type])
             recorder = cuda_recorder() if self._on_gpu and self.cuda_graphs else None
         self.graphs = Graphs(self._device, recorder, self.counts)
+
+    def _survive_fork(self) -> None:
+        """With more than one thread, torch would wait for ever for those that stayed in the parent."""
+        if thread_pool.forked_from_openmp and self.threads > 1:
+            warnings.warn('In a forked process torch runs on one thread. Start workers with "spawn".', stacklevel=1)
+            self.threads = 1
 
     def _allocate(self, model: Model, dtype: torch.dtype) -> None:
         config, device, key = self.config, self._device, (self.device, dtype)
@@ -68,6 +75,7 @@ class TorchBackend:
     @contextmanager
     def _active(self) -> Iterator[None]:
         """Our device, threads and attention kernels, for as long as the block lasts."""
+        self._survive_fork()
         device: Any = torch.cuda.device(self._device) if self._on_gpu else nullcontext()
         with _one_step, device, torch.no_grad(), sdpa_kernel(self._attention):
             before = torch.get_num_threads()

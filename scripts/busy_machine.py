@@ -1,0 +1,66 @@
+"""Decode speed with and without another program spinning: the default engine, and one that always uses all its threads.
+
+Usage: python scripts/busy_machine.py [--type q8_0] [--rounds 21]
+
+All four arms take turns in one process. On a machine with more than 2 cores, run it under `taskset -c 0,1`.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+
+import workbench as wb
+
+SECONDS = 1.0
+
+
+def speed(engine: wb.Engine) -> float:
+    """Tokens a second, including the time that the engine takes to notice a change of load."""
+    engine.reset()
+    start = time.perf_counter()
+    while time.perf_counter() - start < SECONDS:
+        engine.decode(0)
+    return engine.length() / (time.perf_counter() - start)
+
+
+def summary(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def ratios(above: list[float], below: list[float]) -> str:
+    return summary([a / b for a, b in zip(above, below, strict=True)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--type", default="f16")
+    parser.add_argument("--rounds", type=int, default=21)
+    arguments = parser.parse_args()
+    model = wb.load(weight_type=arguments.type)
+    engines = {"default": wb.Engine(model), "all threads": wb.Engine(model)}
+    engines["all threads"]._backend.free_cores = None  # type: ignore[attr-defined]
+    quiet: dict[str, list[float]] = {name: [] for name in engines}
+    busy: dict[str, list[float]] = {name: [] for name in engines}
+    turns = list(engines.items())
+    for _, engine in turns:
+        engine.decode(0)
+    for _ in range(arguments.rounds):
+        for name, engine in turns:
+            quiet[name].append(speed(engine))
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                for name, engine in turns:
+                    busy[name].append(speed(engine))
+            finally:
+                neighbour.kill()
+        turns.reverse()
+    for name in engines:
+        print(f"{name}: quiet {summary(quiet[name])} tok/s, busy {summary(busy[name])}")
+        print(f"  busy over quiet: {ratios(busy[name], quiet[name])}")
+    print(f"quiet, default over all threads: {ratios(*quiet.values())}")
+
+
+if __name__ == "__main__":
+    main()
