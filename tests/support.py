@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import gguf
 import numba
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import workbench as wb
 from workbench.model.synth import write_random_model
@@ -61,6 +63,24 @@ def rewrite(source, target, keys=None, tensors=None):
     return target
 
 
+def write_parts(source, target):
+    """Split a GGUF file into parts of 8 tensors, which are named after `target`."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, "llama", split_max_tensors=8)
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    write(writer)
+    return sorted(target.parent.glob(f"{target.stem}-0*"))
+
+
+def edit_json(path, *dropped, **changes):
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in dropped} | changes))
+
+
 def write(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -68,10 +88,20 @@ def write(writer):
     writer.close()
 
 
-def llama_cpp_logits(path, ids, context=512):
+def llama_cpp_peer(oldest="0"):
+    """llama-cpp-python. Without it, or with an older one than the test needs, the test is skipped."""
+    peer = pytest.importorskip("llama_cpp", reason="needs the peer extra: pip install '.[peer]'")
+    if Version(peer.__version__) < Version(oldest):
+        pytest.skip("needs a newer llama.cpp than conda-forge's llama-cpp-python has")
+    return peer
+
+
+def llama_cpp_logits(path, ids, context=512, oldest="0"):
     """llama.cpp's logits for every token. The test is skipped without the `peer` extra."""
-    llama_cpp = pytest.importorskip("llama_cpp", reason="needs the peer extra: pip install '.[peer]'")
-    peer = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, n_threads=2, n_threads_batch=2)
+    llama_cpp = llama_cpp_peer(oldest)
+    # From 32 rows on, a build with BLAS multiplies in floats, and no longer with llama.cpp's own integer kernels.
+    options = {"n_batch": 16, "n_threads": 2, "n_threads_batch": 2}
+    peer = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, **options)
     peer.eval(ids)
     logits = peer.scores[: len(ids)].copy()
     peer.close()

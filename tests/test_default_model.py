@@ -46,7 +46,7 @@ def test_logits_and_greedy_tokens_match_transformers(oracle, tokenizer, weight_t
         ids = tokenizer.encode(prompt_text(prompt))
         engine.reset()
         logits = engine.prefill(ids)
-        assert np.abs(logits - hf_logits(oracle, ids)[-1]).max() < 0.05
+        assert np.abs(logits - hf_logits(oracle, ids)[-1]).max() < 0.008
         for _ in range(32):
             ids.append(int(logits.argmax()))
             logits = engine.decode(ids[-1])

@@ -31,6 +31,7 @@ CASES = {
     "llama 2": {},
     "llama, odd sizes": {"hidden_size": 52, "intermediate_size": 75, "head_dim": 10, "num_key_value_heads": 1},
     "llama, biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 128, "num_key_value_heads": 4},
+    "llama, biases, plain heads": {"attention_bias": True, "mlp_bias": True},
     "llama, linear": rope("linear", factor=4.0),
     "llama 3, tied, sharded": {"tie_word_embeddings": True, "shard": "100kB"}
     | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
@@ -44,6 +45,7 @@ CASES = {
     "granite": {"model_type": "granite", "tie_word_embeddings": True, **GRANITE},
 }
 IDS = tokens(150)
+OLDEST_PEER = {"llama, biases": "0.3.17"}  # llama.cpp b6191 takes a bias of Q to be as wide as the model
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +89,7 @@ def test_logits_match_transformers_in_every_mode(build, case, options):
 def test_logits_match_llama_cpp(build, case):
     path, _, _ = build(case)
     ids = IDS[: CASES[case].get("sliding_window")]  # llama.cpp ignores windows
-    assert error(all_logits(ours(path), ids), llama_cpp_logits(path, ids)) < 2e-3
+    assert error(all_logits(ours(path), ids), llama_cpp_logits(path, ids, oldest=OLDEST_PEER.get(case, "0"))) < 2e-3
 
 
 @each_case
@@ -106,9 +108,11 @@ def test_shifting_everything_changes_nothing(build, case, backend):
 @each_case
 def test_narrow_types_stay_close(build, case):
     path, expected, _ = build(case)
-    # Random weights have near ties in attention, which rounding tips. So this is the typical error, not the largest.
-    for weight_type, tolerance in [("f16", 3e-3), ("bf16", 3e-2), ("q8_0", 6e-2)]:
-        assert np.abs(all_logits(ours(path, weight_type), IDS) - expected).mean() < tolerance * expected.std()
+    # Random weights have near ties in attention, which rounding tips, so one row may err a few times the mean.
+    # A row that is really wrong, such as its neighbour's, errs by 0.7.
+    for weight_type, typical, worst_row in [("f16", 3e-3, 0.01), ("bf16", 3e-2, 0.04), ("q8_0", 6e-2, 0.2)]:
+        by_row = np.abs(all_logits(ours(path, weight_type), IDS) - expected).mean(axis=1) / expected.std()
+        assert by_row.mean() < typical and by_row.max() < worst_row
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "odd" not in case])
@@ -116,7 +120,7 @@ def test_q8_0_errs_about_as_much_as_llama_cpp(build, tmp_path, case):
     path, expected, _ = build(case)
     convert(path.parent, Type.Q8_0, narrow := tmp_path / "m.gguf")
     ids = IDS[: CASES[case].get("sliding_window")]
-    both = all_logits(ours(narrow), ids), llama_cpp_logits(narrow, ids)
+    both = all_logits(ours(narrow), ids), llama_cpp_logits(narrow, ids, oldest=OLDEST_PEER.get(case, "0"))
     own, peer = (np.abs(logits - expected[: len(ids)]).mean() for logits in both)
     assert own < 1.25 * peer
 

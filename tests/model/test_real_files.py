@@ -5,16 +5,16 @@ import struct
 import subprocess
 import tracemalloc
 import warnings
-from types import SimpleNamespace
+from dataclasses import replace
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import all_logits, llama_cpp_logits, mean_kl, rewrite, tokens
+from tests.support import all_logits, llama_cpp_logits, mean_kl, random_model, rewrite, tokens, write, write_parts
 from workbench.model import model as model_module
+from workbench.model.synth import SHAPES
 from workbench.teach.lesson import prompt_text
 
 Type = gguf.GGMLQuantizationType
@@ -34,12 +34,30 @@ def test_other_types_are_converted_and_one_line_says_so(model, odd_file, tmp_pat
     assert np.abs(wb.Engine(mixed).prefill(tokens(9)) - wb.Engine(expected).prefill(tokens(9))).max() < 0.05
 
 
-@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q4_0"])
-def test_the_default_model_quantised_by_llama_cpp(tmp_path, recipe):
+def quantised(source, target, recipe):
     if not shutil.which("llama-quantize"):
         pytest.skip("needs llama.cpp's llama-quantize on PATH")
-    subprocess.run(["llama-quantize", wb.load().path, tmp_path / "m.gguf", recipe], check=True, capture_output=True)
-    engine = wb.Engine(wb.load(tmp_path / "m.gguf"))
+    subprocess.run(["llama-quantize", "--allow-requantize", source, target, recipe], check=True, capture_output=True)
+    return target
+
+
+@pytest.mark.parametrize("recipe", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"])
+def test_k_quants_hold_the_values_that_llama_cpp_reads(tmp_path_factory, tmp_path, recipe):
+    """The default model is too narrow for K-quants in most of its matrices."""
+    wide = random_model(tmp_path_factory, replace(SHAPES["tiny"], width=256, ffn_width=512, head_size=64))
+    path = quantised(wide.path, tmp_path / "m.gguf", recipe)
+    assert Type[recipe[:4]] in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    decoded = wb.load(quantised(path, tmp_path / "decoded.gguf", "F32")).tensors
+    for name, tensor in wb.load(path, "f32").tensors.items():
+        np.testing.assert_allclose(tensor.floats(), decoded[name].floats(), rtol=0, atol=1e-6)
+    theirs = llama_cpp_logits(path, tokens(64))
+    ours = all_logits(wb.Engine(wb.load(path)), tokens(64))
+    assert np.abs(ours - theirs).mean() < 6e-2 * theirs.std()  # both round activations to 8 bits, as for Q8_0
+
+
+@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q4_0"])
+def test_the_default_model_quantised_by_llama_cpp(tmp_path, recipe):
+    engine = wb.Engine(wb.load(quantised(wb.load().path, tmp_path / "m.gguf", recipe)))
     ids = engine.model.tokenizer.encode(prompt_text("long"))[:128]
     logits = all_logits(engine, ids)
     question = engine.model.tokenizer.encode_chat([{"role": "user", "content": "What is the capital of France?"}])
@@ -49,16 +67,7 @@ def test_the_default_model_quantised_by_llama_cpp(tmp_path, recipe):
 
 @pytest.fixture
 def parts(odd_file, tmp_path):
-    reader = gguf.GGUFReader(odd_file)
-    (tmp_path / "repo").mkdir()
-    writer = gguf.GGUFWriter(tmp_path / "repo/odd-F32.gguf", "llama", split_max_tensors=8)
-    for name, field in reader.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
-            writer.add_key_value(name, field.contents(), field.types[0])
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return sorted((tmp_path / "repo").iterdir())
+    return write_parts(odd_file, tmp_path / "odd-F32.gguf")
 
 
 def test_any_part_of_a_split_file_opens_the_whole(parts, odd_file):
@@ -73,47 +82,27 @@ def test_any_part_of_a_split_file_opens_the_whole(parts, odd_file):
         wb.load(parts[0].rename(parts[0].with_name("renamed.gguf")))
 
 
-@pytest.fixture
-def hub(parts, odd_file, tmp_path, monkeypatch):
-    """A stand-in for one repository, which downloads into a cache laid out as the client's is."""
-    repo, fetched = parts[0].parent, []
-    for name in ("odd-BF16.gguf", "odd.f16.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf"):
-        shutil.copy(odd_file, repo / name)
-    snapshot = tmp_path / "hub/models--owner--repo/snapshots" / ("0" * 40)
-    snapshot.mkdir(parents=True)
-    scan = huggingface_hub.scan_cache_dir
-    listing = [SimpleNamespace(path=file.name, size=file.stat().st_size) for file in repo.iterdir()]
-    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda: scan(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub, "list_repo_tree", lambda *_, **__: listing)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, n: fetched.append(n) or shutil.copy(repo / n, snapshot)
-    )
-    return fetched
-
-
-@pytest.mark.parametrize(
-    ("wanted", "first", "count"),
-    [("F16", "odd.f16.gguf", 1), ("a-Q8_0.gguf", "a-Q8_0.gguf", 1), ("f32", "odd-F32-00001-of-00003.gguf", 3)],
-)
-def test_a_hub_file_by_name_or_type_is_fetched_once(hub, monkeypatch, wanted, first, count):
-    assert wb.load(f"owner/repo:{wanted}").path.name == first
-    monkeypatch.setattr(huggingface_hub, "list_repo_tree", None)  # offline now
-    assert wb.load(f"owner/repo:{wanted}").path.name == first
-    assert len(hub) == count
-
-
-@pytest.mark.parametrize(("wanted", "cause"), [("Q8_0", "a-Q8_0.gguf, b-Q8_0.gguf.$"), ("Q2_K", "odd-BF16.gguf")])
-def test_an_unclear_hub_name_lists_the_files(hub, wanted, cause):
-    with pytest.raises(wb.WorkbenchError, match=cause):
-        wb.load(f"owner/repo:{wanted}")
-
-
-def test_a_model_that_cannot_fit_is_refused_with_figures(hub, odd_file, monkeypatch):
+def test_a_model_that_cannot_fit_is_refused_with_figures(odd_file, monkeypatch):
     monkeypatch.setattr(model_module, "memory_bytes", lambda: 500_000)
-    for source in (odd_file, "owner/repo:F16"):
-        with pytest.raises(wb.WorkbenchError, match=r"needs 1.\d MB for its weights, and this machine has 500.0 kB"):
-            wb.load(source)
-    assert not hub and wb.load(odd_file, "q8_0")
+    with pytest.raises(wb.WorkbenchError, match=r"needs 1.\d MB for its weights, and this machine has 500.0 kB"):
+        wb.load(odd_file)
+    assert wb.load(odd_file, "q8_0")
+
+
+def test_an_adapter_is_named_as_one(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "tuned.gguf", "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    write(writer)
+    with pytest.raises(wb.WorkbenchError, match="LoRA adapter"):
+        wb.load(tmp_path / "tuned.gguf")
+
+
+def test_a_size_given_for_each_layer_must_be_the_same_in_all(odd_file, tmp_path):
+    keys = {"llama.attention.head_count_kv": [2, 2], "llama.feed_forward_length": [160, 160]}
+    assert wb.load(rewrite(odd_file, tmp_path / "a.gguf", keys)).config == wb.load(odd_file).config
+    with pytest.raises(wb.WorkbenchError, match="head_count_kv in some layers"):
+        wb.load(rewrite(odd_file, tmp_path / "b.gguf", {"llama.attention.head_count_kv": [2, 0]}))
 
 
 def header(tensors, keys, body=b""):

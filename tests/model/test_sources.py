@@ -1,4 +1,5 @@
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,9 +9,11 @@ import pytest
 
 import workbench as wb
 from tests.hf_models import save_random_model
-from tests.support import python, random_model
+from tests.support import edit_json, python, random_model
+from workbench.measure.bench import race_rows
 from workbench.model.synth import SHAPES, synthesize
 from workbench.model.tensors import Type
+from workbench.teach.lesson import load_once
 
 
 @pytest.fixture
@@ -100,3 +103,25 @@ def test_named_shapes_have_their_models_sizes_and_run(tmp_path_factory, shape, b
     model = random_model(tmp_path_factory, small)
     assert model.config.tensor_shapes() == small.tensor_shapes() and model.config.window == small.window
     assert np.isfinite(wb.Engine(model, context=4).prefill([1, 2])).all()
+
+
+def test_a_file_overwritten_after_load_is_refused_and_one_replaced_is_kept(tmp_path):
+    for seed, name in enumerate(["overwritten", "replaced", "new"]):
+        synthesize("tiny", Type.F32, tmp_path / name, seed)
+    expected = wb.Engine(wb.load(tmp_path / "replaced")).decode(1)
+    overwritten, replaced = wb.load(tmp_path / "overwritten"), wb.load(tmp_path / "replaced")
+    shutil.copyfile(tmp_path / "new", overwritten.path)
+    (tmp_path / "new").replace(replaced.path)
+    with pytest.raises(wb.WorkbenchError, match="has changed on disk"):
+        wb.Engine(overwritten)
+    assert np.array_equal(wb.Engine(replaced).decode(1), expected)
+    with pytest.raises(wb.WorkbenchError, match="has changed on disk"):
+        race_rows(replaced, 1, 2, 2, [], 1)  # its workers would open the new file
+
+
+def test_a_lesson_notices_an_edit_inside_a_folder(cache, tmp_path):
+    save_random_model(tmp_path / "hf")
+    first = load_once(str(tmp_path / "hf"), None)
+    assert load_once(str(tmp_path / "hf"), None) is first
+    edit_json(tmp_path / "hf/generation_config.json", eos_token_id=[1, 99])
+    assert 99 in load_once(str(tmp_path / "hf"), None).tokenizer.end_tokens

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import VOCABULARIES, rewrite
+from tests.support import VOCABULARIES, llama_cpp_peer, rewrite
 from workbench.model.bpe import BYTE_OF, SPLIT_RULES
 
 TEXT = "He'S we'll camelCase HTTPServer 12345 (x)\n/ a\n\n  b"
@@ -29,8 +29,8 @@ def test_pieces_by_hand(name):
     assert "|".join(TEXT[start:stop] for _, (start, stop) in pieces) == PIECES[name]
 
 
-def assert_same_ids(path):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="needs the peer extra: pip install '.[peer]'")
+def assert_same_ids(path, oldest="0"):
+    llama_cpp = llama_cpp_peer(oldest)
     ours, theirs = wb.load_tokenizer(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     for text in TEXTS:
         assert ours.encode(text, add_bos=False) == theirs.tokenize(text.encode(), add_bos=False), repr(text)
@@ -45,9 +45,17 @@ def test_byte_level_ids_match_llama_cpp(odd_file, tmp_path, name):
     pairs = list(dict.fromkeys(itertools.pairwise(data)))
     vocabulary = [*BYTE_OF, "<s>", "</s>", *map("".join, pairs), "Ġthe"]
     keys = {"pre": name, "tokens": vocabulary, "merges": list(map(" ".join, pairs)), "token_type": None}
-    assert_same_ids(
-        rewrite(odd_file, tmp_path / "v.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    )
+    path = rewrite(odd_file, tmp_path / "v.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert_same_ids(path, oldest="0.3.17" if name == "pixtral" else "0")  # b6191 gives Pixtral Llama 3's rule
+
+
+def test_pixtral_has_mistrals_rule():
+    assert SPLIT_RULES["pixtral"] == SPLIT_RULES["tekken"]
+
+
+def test_a_missing_pre_tokenizer_warns(odd_file, tmp_path):
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        wb.load_tokenizer(rewrite(odd_file, tmp_path / "v.gguf", {"tokenizer.ggml.pre": None}))
 
 
 def test_sentencepiece_ids_match_llama_cpp():

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import VOCABULARIES
+from tests.support import VOCABULARIES, rewrite
+from workbench.model import spm
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "refact", "llama-spm", "phi-3"])
@@ -41,3 +43,40 @@ def test_bad_ids_are_refused(model, ids):
 def test_what_is_no_text_is_refused(model, text, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         model.tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "strips"),
+    [("Phi 3.5 Mini Instruct", True), ("Phi-3-mini", True), ("phi3", True), ("Delphi 3", False), ("Dolphin 3", False)],
+)
+def test_phi3_is_known_by_any_spelling_of_its_name(odd_file, tmp_path, name, strips):
+    tokenizer = wb.load_tokenizer(rewrite(odd_file, tmp_path / "m.gguf", {"general.name": name}))
+    assert tokenizer.encode("</s>\na", special=True) == ([257, 97] if strips else [257, 10, 97])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sentencepiece_word_by_word_is_sentencepiece_whole(seed):
+    """Also where tokens span spaces, and where scores tie."""
+    random, alphabet = np.random.default_rng(seed), list("ab▁▁]^\\-\n")
+    spellings = {*alphabet, *("".join(random.choice(alphabet, random.integers(2, 5))) for _ in range(3 * seed))}
+    vocabulary = {spelling: token for token, spelling in enumerate(sorted(spellings))}
+    scores = random.integers(5, size=len(vocabulary)).tolist()
+    encode = spm.encoder(dict(vocabulary), scores, "", -1)
+    for text in ("".join(random.choice(alphabet, 40)) for _ in range(30)):
+        assert encode(text) == [vocabulary[piece] for piece in spm._pieces(text, vocabulary, scores)]
+
+
+def test_sentencepiece_merges_each_word_once(monkeypatch):
+    merged, pieces = [], spm._pieces
+    monkeypatch.setattr(spm, "_pieces", lambda word, *rest: merged.append(word) or pieces(word, *rest))
+    encode = spm.encoder({"▁": 0, "a": 1, "b": 2, "▁a": 3, "▁ab": 4}, [0.0] * 5, " ", -1)
+    assert encode("ab a " * 1000) == [4, 3] * 1000 + [0]
+    assert merged == ["▁ab", "▁a", "▁"]
+
+
+def test_text_that_can_never_fit_is_refused_before_it_is_cut(model, monkeypatch):
+    monkeypatch.setattr(model.tokenizer, "encode", None)
+    engine = wb.Engine(model, context=16)
+    for call in (engine.generate, wb.Scheduler(engine).submit):
+        with pytest.raises(wb.WorkbenchError, match="context is too small: a prompt of 1,000,000 characters"):
+            call("a" * 10**6)

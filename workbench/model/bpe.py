@@ -1,5 +1,6 @@
 """Byte-level BPE on the `tokenizers` library, with the split rule that a GGUF file names."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -48,13 +49,13 @@ class SplitRule:
 SPLIT_RULES = {
     name: rule
     for names, rule in {
-        "gpt-2": SplitRule((_GPT2 + r"|\s+",)),
-        "smollm refact starcoder": SplitRule((r"\p{N}", _GPT2 + r"|\s+")),
-        "llama-bpe llama3 llama-v3": SplitRule(_pieces(_WORDS, 3), whole_piece_first=True, add_bos=True),
+        "gpt-2 mpt olmo phi-2": SplitRule((_GPT2 + r"|\s+",)),
+        "smollm refact starcoder command-r exaone": SplitRule((r"\p{N}", _GPT2 + r"|\s+")),
+        "llama-bpe llama3 llama-v3 falcon3": SplitRule(_pieces(_WORDS, 3), whole_piece_first=True, add_bos=True),
         "dbrx smaug-bpe": SplitRule(_pieces(_WORDS, 3)),
-        "qwen2 deepseek-r1-qwen": SplitRule(_pieces(_WORDS, 1)),
-        "tekken": SplitRule(_pieces(_cased_words(), 1, "/"), whole_piece_first=True, add_bos=True),
-        "gpt-4o": SplitRule(_pieces(_cased_words(f"(?i:{_ENDINGS})?"), 3, "/")),
+        "qwen2 deepseek-r1-qwen megrez": SplitRule(_pieces(_WORDS, 1)),
+        "tekken pixtral": SplitRule(_pieces(_cased_words(), 1, "/"), whole_piece_first=True, add_bos=True),
+        "gpt-4o llama4": SplitRule(_pieces(_cased_words(f"(?i:{_ENDINGS})?"), 3, "/")),
         "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     }.items()
     for name in names.split()
@@ -62,7 +63,13 @@ SPLIT_RULES = {
 
 
 def split_rule(file: GGUFFile) -> SplitRule:
-    name = file.get("tokenizer.ggml.pre", str, "default")
+    if not (name := file.get("tokenizer.ggml.pre", str, "")):
+        name = "default"
+        warnings.warn(
+            f"{file.path} names no pre-tokenizer (tokenizer.ggml.pre), so llama.cpp's default is a guess, and the "
+            "model may get other tokens than it was trained on. Convert it again, or download a newer file.",
+            stacklevel=1,
+        )
     if name not in SPLIT_RULES:
         raise WorkbenchError(
             f"{file.path} asks for the pre-tokenizer {name!r}. The known ones are {', '.join(SPLIT_RULES)}."
@@ -75,10 +82,14 @@ def spelled_bytes(spelling: str) -> bytes:
     return b"".join(bytes([BYTE_OF[char]]) if char in BYTE_OF else char.encode() for char in spelling)
 
 
+def usable_merges(file: GGUFFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str))
+    return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
 def encoder(file: GGUFFile, vocabulary: dict[str, int], rule: SplitRule) -> Callable[[str], list[int]]:
     """A function from plain text to token ids."""
-    pairs = (merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str))
-    merges = [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+    merges = usable_merges(file, vocabulary)
     library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule.whole_piece_first))
     library.pre_tokenizer = rule.pre_tokenizer()
     return lambda text: library.encode(text).ids

@@ -3,22 +3,51 @@
 import json
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 
 TIME_LIMIT = 5  # seconds
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read one of the first two
+# Arguments of transformers' apply_chat_template that are not for the template. Passed on, they would do nothing.
+NOT_FOR_TEMPLATES = ("messages", "chat_template", "continue_final_message", "tokenize", "return_tensors")
 
 
-def check_messages(messages: Any) -> None:
-    def is_message(item: Any) -> bool:
-        return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+def _message(given: Any) -> dict[str, Any] | None:
+    """As transformers hands it to a template: without empty keys, and its reasoning under both usual names."""
+    if not isinstance(given, Mapping):
+        return None
+    message = {key: value for key, value in given.items() if value is not None}
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
+        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    says_something = isinstance(message.get("content"), str | list) or "tool_calls" in message
+    return message if isinstance(message.get("role"), str) and says_something else None
 
-    if not isinstance(messages, Sequence) or not messages or not all(map(is_message, messages)):
+
+def variables(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the caller gives a template."""
+    checked = list(map(_message, messages)) if isinstance(messages, Sequence) else []
+    if not checked or None in checked:
         raise WorkbenchError(f'A chat is a list such as [{{"role": "user", "content": "Hi"}}], not {messages!r:.60}.')
+    if refused := [name for name in NOT_FOR_TEMPLATES if name in options]:
+        raise WorkbenchError(f"A chat template's options cannot include {refused[0]}. Leave it out.")
+    return {"messages": checked, "add_generation_prompt": True, "tools": None, "documents": None, **options}
+
+
+def map_text(change: Callable[[str], str], value: Any) -> Any:
+    """`value` with every string in it changed, however deep."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_text(change, key): map_text(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(change, item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise WorkbenchError(f"A chat can hold text, numbers, lists and dicts, but not {value!r:.60}.")
 
 
 def render(template: Any, variables: dict[str, Any]) -> str:

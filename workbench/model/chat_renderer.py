@@ -7,10 +7,23 @@ import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_MEMORY = 1 << 29
 MAX_GROWTH = 1 << 20  # characters that a template may add to the messages
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here its body is just rendered."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -19,7 +32,9 @@ def _refuse(message: str) -> NoReturn:
 
 def render(template: str, variables: dict[str, Any]) -> str:
     """With the settings and helpers that templates written for transformers expect."""
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
+    )
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
     text = jinja.from_string(template).render(variables)

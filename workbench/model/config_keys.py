@@ -1,6 +1,7 @@
 """A config as GGUF keys, and back."""
 
-from dataclasses import fields
+import functools
+from dataclasses import fields, replace
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -54,18 +55,51 @@ def config_keys(config: Config) -> dict[str, Any]:
     return {"general.architecture": config.architecture, **prefixed}
 
 
+def _refusal(file: GGUFFile, what: str) -> WorkbenchError:
+    return WorkbenchError(f"{file.path} uses {what}, which the engine does not run. See docs/models.md.")
+
+
+def _architecture(file: GGUFFile) -> str:
+    if file.metadata.get("general.type") == "adapter" or "adapter.type" in file.metadata:
+        raise WorkbenchError(
+            f"{file.path} is a LoRA adapter, not a whole model. Merge it into its base model with llama-export-lora."
+        )
+    if (architecture := file.get("general.architecture", str)) not in FAMILIES:
+        raise _refusal(file, f"the architecture {architecture!r}")
+    return architecture
+
+
 def read_config(file: GGUFFile) -> Config:
     """The config of a GGUF file. Whatever the engine cannot honour is refused, never ignored."""
-    architecture = file.get("general.architecture", str)
+    config = _from_keys(file)
+    is_long = file.metadata.get(f"{config.architecture}.rope.scaling.type") == "longrope"
+    if is_long and "rope_factors_long.weight" not in file.tensors:
+        raise _refusal(file, "'longrope' scaling without its factors")
+    vocab_size = len(file.get_list("tokenizer.ggml.tokens", str))
+    return replace(config, vocab_size=vocab_size, tied="output.weight" not in file.tensors)
 
-    def get(key: str, kind: type, default: Any = REQUIRED) -> Any:
-        return file.get(f"{architecture}.{KEYS.get(key, key)}", kind, default)
 
-    def refuse(what: str) -> WorkbenchError:
-        return WorkbenchError(f"{file.path} uses {what}, which the engine does not run. See docs/models.md.")
+def read_partial_config(file: GGUFFile) -> Config | None:
+    """The same from a file's leading keys, if they tell enough. Its vocabulary is not known yet, and counts as 1."""
+    if "general.architecture" not in file.metadata:
+        return None
+    architecture = _architecture(file)
+    needed = ("layers", "width", "ffn_width", "heads", "kv_heads", "context", "norm_eps")
+    return _from_keys(file) if all(f"{architecture}.{KEYS[field]}" in file.metadata for field in needed) else None
 
-    if architecture not in FAMILIES:
-        raise refuse(f"the architecture {architecture!r}")
+
+def _from_keys(file: GGUFFile) -> Config:
+    architecture = _architecture(file)
+    refuse = functools.partial(_refusal, file)
+
+    def get(field: str, kind: type, default: Any = REQUIRED) -> Any:
+        key = f"{architecture}.{KEYS.get(field, field)}"
+        if not isinstance(per_layer := file.metadata.get(key), list) or kind is not int:
+            return file.get(key, kind, default)
+        if len(set(per_layer)) != 1:
+            raise refuse(f"another {key} in some layers than in others")
+        return file.get_list(key, kind)[0]
+
     heads, width = get("heads", int), get("width", int)
     head_size = get("head_size", int, width // max(heads, 1))
     if get("expert_count", int, 0):
@@ -76,8 +110,6 @@ def read_config(file: GGUFFile) -> Config:
         raise refuse("attention without a causal mask")
     if (scaling := get("rope.scaling.type", str, "linear")) not in ("none", "linear", "yarn", "longrope"):
         raise refuse(f"{scaling!r} RoPE scaling")
-    if scaling == "longrope" and "rope_factors_long.weight" not in file.tensors:
-        raise refuse("'longrope' scaling without its factors")
     for name, value in file.metadata.items():
         key = name.removeprefix(f"{architecture}.")
         if key.startswith("rope.") and key not in ROPE_KEYS and HARMLESS.get(key) != value:
@@ -94,10 +126,9 @@ def read_config(file: GGUFFile) -> Config:
         heads=heads,
         kv_heads=get("kv_heads", int, heads),
         head_size=head_size,
-        vocab_size=len(file.get_list("tokenizer.ggml.tokens", str)),
+        vocab_size=1,
         context=get("context", int),
         architecture=architecture,
-        tied="output.weight" not in file.tensors,
         norm_eps=float(get("norm_eps", float)),
         rope_base=float(get("rope_base", float, 10000.0)),
         unrotated=head_size if no_rope else head_size - get("rope.dimension_count", int, head_size),

@@ -2,24 +2,32 @@
 
 import functools
 import json
+import re
+import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import gguf
+import numpy as np
 import safetensors
 
 from workbench.errors import WorkbenchError
 from workbench.model.config import Config
 from workbench.model.config_keys import config_keys
 from workbench.model.gguf_writer import write_gguf
-from workbench.model.hf_config import read_hf_config
-from workbench.model.hf_tokenizer import read_json, tokenizer_metadata
+from workbench.model.hf_config import biased_matrices, read_hf_config
+from workbench.model.hf_folder import read_json, weight_files
+from workbench.model.hf_tokenizer import tokenizer_metadata
 from workbench.model.model import check_tensors
 from workbench.model.rope import adjacent_order
 from workbench.model.storage import Storage
-from workbench.model.tensors import Tensor, Type
-from workbench.model.tokenizer import PHI3_NAME
+from workbench.model.tensors import Tensor, Type, to_floats
+
+LLAMA_CPP_PHI3 = re.compile("phi-?3", re.IGNORECASE)
+REVISION = 1  # rises whenever a folder converts differently, so that the cache converts it again
+REVISION_KEY = "workbench.converter_revision"
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -58,26 +66,65 @@ def reordered_heads(config: Config, name: str) -> int:
     return 0 if config.family.halves else heads
 
 
-def _tensors(folder: Path, config: Config, rope_factors: list[Tensor]) -> Iterator[Tensor]:
-    index = read_json(folder / "model.safetensors.index.json", required=False)
-    tensors = {tensor.name: tensor for tensor in rope_factors}
-    for file in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
+@dataclass(frozen=True)
+class Settings:
+    """All of a folder but its weights."""
+
+    config: Config
+    rope_factors: list[Tensor]
+    biased: tuple[str, ...]
+    tokenizer_keys: dict[str, Any]
+
+
+def read_settings(folder: Path) -> Settings:
+    if (folder / "adapter_config.json").exists():
+        raise WorkbenchError(
+            f"{folder} holds a LoRA adapter (adapter_config.json). Merge it into its base model with PEFT's "
+            "merge_and_unload, and convert that."
+        )
+    hf = read_json(folder / "config.json")
+    config, rope_factors = read_hf_config(folder, hf)
+    return Settings(config, rope_factors, biased_matrices(hf), tokenizer_metadata(folder, hf))
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and all(
+        np.array_equal(to_floats(rows_a, a.kind), to_floats(rows_b, b.kind))
+        for (_, rows_a), (_, rows_b) in zip(a.chunks(), b.chunks(), strict=True)
+    )
+
+
+def _tie(tensors: dict[str, Tensor]) -> None:
+    """As transformers does for a tied config: either tensor serves as both, but a head that was trained apart stays."""
+    if head := tensors.get("output.weight"):
+        embedding = tensors.setdefault("token_embd.weight", replace(head, name="token_embd.weight"))
+        if _same_values(head, embedding):
+            del tensors["output.weight"]
+
+
+def _tensors(folder: Path, settings: Settings) -> Iterator[Tensor]:
+    config = settings.config
+    tensors = {tensor.name: tensor for tensor in settings.rope_factors}
+    present = [file.relative_to(folder).as_posix() for file in folder.rglob("*.safetensors*")]
+    for file in weight_files(folder, present):
         for hf_name, tensor in _read_safetensors(folder / file).items():
             tensors[gguf_name(config, hf_name)] = replace(tensor, name=gguf_name(config, hf_name))
     if config.tied:
-        tensors.pop("output.weight", None)
-    check_tensors(folder, config, tensors)
+        _tie(tensors)
+    if unused := [name for name in tensors if name.endswith(".bias") and name.split(".")[-2] not in settings.biased]:
+        warnings.warn(f"{folder} has {unused[0]}, which its config turns off. It is left out.", stacklevel=1)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
+    check_tensors(folder, replace(config, tied=config.tied and "output.weight" not in tensors), tensors)
     for name, tensor in tensors.items():
         heads = reordered_heads(config, name)
         yield tensor.reordered(adjacent_order(config, heads, tensor.shape[0])) if heads else tensor
 
 
-def convert_folder(folder: Path, name: str, kind: Type, output: Path) -> None:
+def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, output: Path) -> None:
     """Write the model in `folder` to `output`, with matrices of type `kind`."""
-    hf = read_json(folder / "config.json")
-    config, rope_factors = read_hf_config(folder, hf)
     added = read_json(folder / "tokenizer.json").get("added_tokens") or []
-    if config.architecture == "phi3" and any(token.get("rstrip") for token in added) and not PHI3_NAME.search(name):
-        name += " (Phi-3)"  # GGUF has only the name to say that special tokens eat the whitespace after them
-    tensors = list(_tensors(folder, config, rope_factors))
-    write_gguf(output, {**config_keys(config), "general.name": name, **tokenizer_metadata(folder, hf)}, tensors, kind)
+    strips = settings.config.architecture == "phi3" and any(token.get("rstrip") for token in added)
+    if strips and not LLAMA_CPP_PHI3.search(name):
+        name += " (Phi-3)"  # llama.cpp tells only by the name that special tokens eat the whitespace after them
+    keys = config_keys(settings.config) | {"general.name": name, REVISION_KEY: REVISION} | settings.tokenizer_keys
+    write_gguf(output, keys, list(_tensors(folder, settings)), kind)

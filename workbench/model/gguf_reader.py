@@ -4,6 +4,7 @@ The `gguf` package supplies the types and decodes the tensors. Its reader builds
 string, which takes seconds on a vocabulary, so the header is parsed here.
 """
 
+import contextlib
 import mmap
 import struct
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class GGUFFile:
 class _Cursor:
     """Reads values in order. Running off the end raises `struct.error`; nonsense raises `ValueError`."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.at, self.elements = data, 4, 0
 
     def number(self, code: str) -> Any:
@@ -121,6 +122,19 @@ def _check_magic(storage: Storage) -> None:
     else:
         found = "is not a GGUF file. For safetensors weights, name the folder that holds config.json"
     raise WorkbenchError(f"{storage.path} {found}.")
+
+
+def read_leading_keys(path: Path, start: bytes) -> GGUFFile:
+    """The keys that lie whole within a file's first bytes."""
+    cursor = _Cursor(start)
+    metadata = {}
+    with contextlib.suppress(struct.error, ValueError):
+        if start.startswith(b"GGUF") and cursor.number("I") in (2, 3):
+            cursor.count("tensors", MAX_RECORDS)
+            for _ in range(cursor.count("keys", MAX_RECORDS)):
+                (key,) = cursor.strings(1)
+                metadata[key] = cursor.value()
+    return GGUFFile(path, metadata, {})
 
 
 def read_gguf(path: Path) -> GGUFFile:

@@ -9,6 +9,14 @@ from workbench.model.gguf_reader import GGUFFile, read_gguf
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
 
+def part_paths(path: Path) -> list[Path]:
+    """All the parts that the name of one implies."""
+    if not (match := PART.search(path.name)):
+        return [path]
+    stem = path.name[: match.start()]
+    return [path.with_name(f"{stem}-{number + 1:05}-of-{match[2]}.gguf") for number in range(int(match[2]))]
+
+
 def read_all_parts(path: Path) -> GGUFFile:
     """`path` may be a whole model, or any of its parts."""
     named = read_gguf(path)
@@ -19,8 +27,7 @@ def read_all_parts(path: Path) -> GGUFFile:
             f"{path} is one of {count} parts. They must be named NAME-00001-of-{count:05}.gguf and so on."
         )
     parts = []
-    for number in range(count):
-        own = path.with_name(f"{path.name[: match.start()]}-{number + 1:05}-of-{count:05}.gguf")
+    for number, own in enumerate(part_paths(path)):
         if not own.exists():
             raise WorkbenchError(f"Part {number + 1} of {count} is missing: {own}. Put all parts in one folder.")
         parts.append(named if own == path else read_gguf(own))

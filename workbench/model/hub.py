@@ -1,88 +1,165 @@
 """Downloads from Hugging Face, into its client's own cache, which never shows a half file."""
 
 import contextlib
+import fnmatch
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
 from workbench.model.gguf_split import PART
-from workbench.model.model import check_fits
+from workbench.model.hf_folder import SETTINGS_FILES
 
-MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "model*.safetensors*"]
+DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # as llama.cpp's -hf tries them, before it takes the first model
+NOT_A_MODEL = re.compile(r"(mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-)[^/]*$")
+LOCAL_FILE = (
+    'name a local file: wb.load("model.gguf"), `workbench generate -m model.gguf` '
+    "or `workbench run -p model model.gguf`."
+)
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class Unreachable(WorkbenchError):
+    """The hub gave nothing. What is in a cache may still serve."""
 
 
 @contextlib.contextmanager
-def _client(what: str) -> Iterator[Any]:
-    import huggingface_hub  # slow to import, and a cached model does not need it
+def _client(repo: str) -> Iterator[Any]:
+    import huggingface_hub  # slow to import, and a converted model does not need it
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         yield huggingface_hub
     except WorkbenchError:
         raise
+    except GatedRepoError as error:
+        reason = f" The hub says: {error.server_message}" if error.server_message else ""
+        raise Unreachable(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {LOG_IN}.{reason}"
+        ) from error
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise WorkbenchError(
-            f"Cannot fetch {what}, and it is not in the cache: {reason}\n"
-            'Check the name and the network, or name a local file: wb.load("model.gguf"), '
-            "`workbench generate -m model.gguf` or `workbench run -p model model.gguf`."
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, RepositoryNotFoundError) or status == 401:  # to a stranger, missing and private look alike
+            raise Unreachable(
+                f"{repo} was not found on Hugging Face, and is no file or folder here. Check the spelling. "
+                f"If the repository is private, or your token has expired, {LOG_IN}."
+            ) from error
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise Unreachable(
+            f"Cannot fetch {repo}, and it is not in the cache: {reason}\n"
+            f"Check the name and the network, or {LOCAL_FILE}"
         ) from error
 
 
-def fetch_folder(repo: str) -> Path:
-    """A model's config, tokenizer and safetensors weights."""
-    announce(f"Fetching {repo} from Hugging Face.")
-    with _client(repo) as client:
-        folder = Path(client.snapshot_download(repo, allow_patterns=MODEL_FILES))
-        if not any(folder.glob("*.safetensors")):
-            raise FileNotFoundError(f"found no safetensors weights. If it holds GGUF files, name one: {repo}:Q8_0")
-    return folder
+def _models(names: Collection[str]) -> dict[str, list[str]]:
+    """Each whole GGUF model with its files. Where one is there both whole and split, the whole file serves."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(name for name in names if name.endswith(".gguf")):
+        groups.setdefault(PART.sub(".gguf", name), []).append(name)
+    whole = {name: [name] for name, files in groups.items() if name in files}
+    split = {
+        name: files for name, files in groups.items() if (part := PART.search(files[0])) and int(part[2]) == len(files)
+    }
+    return dict(sorted((split | whole).items()))
 
 
-def _matching(names: Iterable[str], wanted: str) -> dict[str, list[str]]:
-    """The models that `wanted`, a file's name or a type such as Q8_0, could mean, each with its files."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        whole = PART.sub(".gguf", name)
-        by_type = re.search(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", whole, re.IGNORECASE) and "mmproj" not in name
-        if whole == PART.sub(".gguf", wanted) or by_type:
-            models.setdefault(whole, []).append(name)
-    return models
+def _matching(names: Collection[str], wanted: str | None) -> list[list[str]]:
+    """The models that `wanted` could mean: a file's name, a type such as Q8_0, or None for the default."""
+    models = _models(names)
+    candidates = {name: files for name, files in models.items() if not NOT_A_MODEL.search(name)}
+    if wanted is None:
+        return [*(files for quant in DEFAULT_QUANTS for files in _matching(names, quant)), *candidates.values()][:1]
+    if (name := PART.sub(".gguf", wanted)) in models:
+        return [models[name]]
+    ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", re.IGNORECASE)
+    return [files for name, files in candidates.items() if ending.search(name)]
 
 
-def _all_parts(files: list[str]) -> list[str]:
-    """Some repositories hold a model both whole and split. The split one counts only if no part is missing."""
-    if whole := [name for name in files if not PART.search(name)]:
-        return whole
-    part = PART.search(files[0])
-    return files if part and int(part[2]) == len(files) else []
+class Repo:
+    """A model repository. Without a network, it is what the client's cache holds of it."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._offline: Unreachable | None = None
 
-def _in_cache(client: Any, repo: str, wanted: str) -> Path | None:
-    with contextlib.suppress(client.errors.CacheNotFound):
-        cached = [r for r in client.scan_cache_dir().repos if (r.repo_id, r.repo_type) == (repo, "model")]
-        for revision in sorted((v for r in cached for v in r.revisions), key=lambda v: -v.last_modified):
-            names = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
-            models = list(_matching(names, wanted).values())
-            if len(models) == 1 and (files := _all_parts(models[0])):
-                return revision.snapshot_path / files[0]
-    return None
+    @functools.cached_property
+    def _cached(self) -> list[dict[str, Path]]:
+        """The files of each revision in the client's cache, the newest first."""
+        with _client(self.name) as client:
+            from huggingface_hub.errors import CacheNotFound
 
+            try:
+                repos = [r for r in client.scan_cache_dir().repos if (r.repo_id, r.repo_type) == (self.name, "model")]
+            except CacheNotFound:
+                repos = []
+        revisions = sorted((revision for repo in repos for revision in repo.revisions), key=lambda r: -r.last_modified)
+        return [{f.file_path.relative_to(r.snapshot_path).as_posix(): f.file_path for f in r.files} for r in revisions]
 
-def fetch_gguf(repo: str, wanted: str) -> Path:
-    """A GGUF file, with all its parts. One that was fetched before needs no network."""
-    with _client(f"{repo}:{wanted}") as client:
-        if path := _in_cache(client, repo, wanted):
-            return path
-        entries = client.list_repo_tree(repo, recursive=True)
-        sizes = {entry.path: entry.size for entry in entries if entry.path.endswith(".gguf")}
-        models = _matching(sizes, wanted)
-        if len(models) != 1 or not (files := _all_parts(*models.values())):
-            listed = ", ".join([name for files in models.values() for name in files] or sizes) or "none"
-            raise WorkbenchError(f"{wanted!r} does not name one whole model in {repo}. Its GGUF files: {listed}.")
-        check_fits(f"{repo}:{wanted}", sum(sizes[name] for name in files))
-        announce(f"Fetching {files[0]} from {repo}.")
-        paths = [client.hf_hub_download(repo, name) for name in files]
-    return Path(paths[0])
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """Every file's name and bytes."""
+        try:
+            with _client(self.name) as client:
+                entries = client.list_repo_tree(self.name, recursive=True)
+                return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+        except Unreachable as error:
+            if not self._cached:
+                raise
+            self._offline = error
+            return {name: path.stat().st_size for name, path in self._cached[0].items()}
+
+    @property
+    def holds_only_gguf(self) -> bool:
+        convertible = "config.json" in self.sizes and any(name.endswith(".safetensors") for name in self.sizes)
+        return not convertible and bool(_matching(self.sizes, None))
+
+    def fetch(self, name: str, again: bool = False) -> Path:
+        if self._offline:
+            if again or name not in self._cached[0]:
+                raise self._offline
+            return self._cached[0][name]
+        with _client(self.name) as client:
+            return Path(client.hf_hub_download(self.name, name, force_download=again))
+
+    def fetch_settings(self) -> Path:
+        """The folder, with all of the model but its weights."""
+        for needed in ("config.json", "tokenizer.json", "*.safetensors"):
+            if not fnmatch.filter(self.sizes, needed):
+                hint = (
+                    f"Name one of its GGUF files: {self.name}:Q8_0" if _models(self.sizes) else "Use another repository"
+                )
+                raise self._offline or WorkbenchError(f"{self.name} has no {needed} to convert. {hint}.")
+        announce(f"Fetching {self.name} from Hugging Face.")
+        folder = self.fetch("config.json").parent
+        for name in self.sizes:
+            if name != "config.json" and any(fnmatch.fnmatchcase(name, pattern) for pattern in SETTINGS_FILES):
+                self.fetch(name)
+        return folder
+
+    def peek(self, name: str, count: int) -> bytes:
+        """A file's first bytes, or none: if the file cannot be had, fetching it will say why."""
+        with contextlib.suppress(Unreachable), _client(self.name) as client:
+            from huggingface_hub.utils import build_hf_headers, get_session
+
+            headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+            return get_session().get(client.hf_hub_url(self.name, name), headers=headers, timeout=10).content[:count]
+        return b""
+
+    def gguf_files(self, wanted: str | None) -> list[str]:
+        """The files of one GGUF model. One that is named, and was fetched before, needs no network."""
+        for revision in self._cached if wanted else ():
+            if len(found := _matching(revision, wanted)) == 1:
+                return found[0]
+        if len(found := _matching(self.sizes, wanted)) == 1:
+            return found[0]
+        listed = [name for files in found for name in files] or fnmatch.filter(self.sizes, "*.gguf") or ["none"]
+        raise self._offline or WorkbenchError(
+            f"{wanted!r} does not name one whole model in {self.name}. Its GGUF files: {', '.join(listed)}."
+        )
+
+    def fetched_before(self, names: list[str]) -> Path | None:
+        """The first of these files, if the client's cache has them all."""
+        return next((revision[names[0]] for revision in self._cached if revision.keys() >= set(names)), None)

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from workbench.errors import WorkbenchError
-from workbench.files import announce
+from workbench.files import announce, stamp_of
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.config import Config
 from workbench.model.config_keys import read_config
 from workbench.model.gguf_reader import GGUFFile
+from workbench.model.gguf_split import part_paths
 from workbench.model.rope import Rope, make_rope
 from workbench.model.tensors import WEIGHT_TYPES, Tensor, Type, decodable
 from workbench.model.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ class Model:
 
     def __init__(self, file: GGUFFile, kind: Type | None = None) -> None:
         self.path = file.path
+        self._stamp = stamp_of(part_paths(file.path))
         self.name: str = file.get("general.name", str, file.path.stem)
         self.config = read_config(file)
         check_tensors(file.path, self.config, file.tensors)
@@ -94,6 +96,11 @@ class Model:
         for tensor in self.tensors.values():
             counts[tensor.kind] += tensor.size
         return counts.most_common(1)[0][0].name.lower()
+
+    def check_unchanged(self) -> None:
+        """For whoever opens `path` again, and takes it for this model."""
+        if stamp_of(part_paths(self.path)) != self._stamp:
+            raise WorkbenchError(f"{self.path} has changed on disk since it was opened. Load the model again.")
 
     def rope(self, context: int) -> Rope:
         return make_rope(self.config, self.tensors, context)

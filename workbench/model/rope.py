@@ -40,7 +40,7 @@ def make_rope(config: Config, tensors: dict[str, Tensor], context: int) -> Rope:
     frequencies = (
         plain_frequencies(config) / (factors.floats() if factors else 1) * (1 - shares + shares / config.rope_scale)
     )
-    gain = config.rope_gain * (1 + 0.1 * math.log(config.rope_scale) if config.yarn else 1)
+    gain = config.rope_gain * (1 + 0.1 * math.log(max(config.rope_scale, 1)) if config.yarn else 1)
     rest = (0, config.unrotated // 2)
     return Rope(np.pad(frequencies, rest), np.pad(np.full(len(frequencies), gain), rest, constant_values=1))
 

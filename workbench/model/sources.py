@@ -1,23 +1,34 @@
 """From what a user names (a file, a folder, a Hugging Face id, a synthetic shape) to a GGUF file on disk."""
 
+import contextlib
 import hashlib
+import math
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import gguf
+
 from workbench.errors import WorkbenchError, one_of
-from workbench.files import cache_folder, cache_lock
+from workbench.files import FileInUse, Stamp, announce, cache_lock, in_cache, stamp_of
 from workbench.model import hub
-from workbench.model.convert import convert_folder
-from workbench.model.gguf_split import read_all_parts
-from workbench.model.model import Model
+from workbench.model.config import Config
+from workbench.model.config_keys import read_partial_config
+from workbench.model.convert import REVISION, REVISION_KEY, convert_folder, read_settings
+from workbench.model.gguf_reader import GGUFFile, read_gguf, read_leading_keys
+from workbench.model.gguf_split import part_paths, read_all_parts
+from workbench.model.hf_folder import model_files, weight_files
+from workbench.model.model import Model, check_fits
 from workbench.model.synth import SHAPES, sliced, synthesize, write_random_model
 from workbench.model.tensors import Type, weight_type_named
 from workbench.model.tokenizer import Tokenizer
+from workbench.outputs import check_inputs_are_safe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYNTH = "synth:"
+PEEK_BYTES = 1 << 16  # a GGUF file's config comes before its vocabulary
 
 Source = str | os.PathLike[str]
 
@@ -31,50 +42,124 @@ def _is_hub_id(source: Source) -> bool:
     )
 
 
+def stamp(source: Source) -> Stamp:
+    """Changes when a model's files do. It is empty for a model that is no file or folder here."""
+    path = Path(os.path.expanduser(source))
+    return stamp_of(model_files(path) if os.path.isdir(path) else part_paths(path))
+
+
+def _weight_bytes(config: Config, kind: Type) -> int:
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    return sum(map(math.prod, config.tensor_shapes().values())) * size // values
+
+
+def _convert_repo(repo: hub.Repo, kind: Type, output: Path, to_run: bool) -> None:
+    """Whatever can be refused without the weights is refused before they are fetched."""
+    folder = repo.fetch_settings()
+    settings = read_settings(folder)
+    if to_run:
+        check_fits(repo.name, _weight_bytes(settings.config, kind))
+    for name in weight_files(folder, repo.sizes):
+        repo.fetch(name)
+    check_inputs_are_safe([output], model_files(folder))
+    convert_folder(folder, settings, repo.name.partition("/")[2], kind, output)
+
+
 def convert(source: Source, kind: Type, output: Path) -> None:
     """Write a Hugging Face id or folder as a GGUF file."""
     if _is_hub_id(source):
-        convert_folder(hub.fetch_folder(str(source)), str(source).partition("/")[2], kind, output)
+        _convert_repo(hub.Repo(str(source)), kind, output, to_run=False)
     elif (folder := Path(source).expanduser()).is_dir():
-        convert_folder(folder, folder.resolve().name, kind, output)
+        check_inputs_are_safe([output], model_files(folder))
+        convert_folder(folder, read_settings(folder), folder.resolve().name, kind, output)
     else:
         raise WorkbenchError(f"{source} is neither a folder nor a Hugging Face id such as {DEFAULT_MODEL}.")
 
 
-def _cached(name: str, kind: Type, make: Callable[[Path], None]) -> Path:
-    path = cache_folder() / "models" / f"{name}-{kind.name.lower()}.gguf"
-    if not path.exists():
-        with cache_lock(path):
-            if not path.exists():
-                make(path)
-    return path
+def _entry(name: str, kind: Type) -> Path:
+    return in_cache("models", f"{name}-{kind.name.lower()}.gguf")
 
 
-def _folder_key(folder: Path) -> str:
-    """Changes when the folder's files do, so that an edited model is converted again."""
-    files = sorted(file for pattern in hub.MODEL_FILES for file in folder.glob(pattern) if file.is_file())
-    state = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return "folder-" + hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+def _if_whole(path: Path) -> GGUFFile | None:
+    with contextlib.suppress(WorkbenchError):
+        return read_gguf(path)
+    return None
 
 
-def _resolve(source: Source | None, kind: Type) -> Path:
+def _cached(path: Path, make: Callable[[Path], None], revision: int = 0) -> GGUFFile:
+    """A file in the cache. It is made anew if it is missing, damaged, or from before this `revision` of its maker."""
+
+    def is_current(file: GGUFFile) -> bool:
+        return file.get(REVISION_KEY, int, 0) >= revision
+
+    if (stored := _if_whole(path)) and is_current(stored):
+        return stored
+    if stored and not os.access(path.parent, os.W_OK):
+        return _outdated(stored, "the cache is read-only")
+    del stored  # Windows cannot replace a file that is open
+    with cache_lock(path):
+        if (stored := _if_whole(path)) and is_current(stored):  # another process was quicker
+            return stored
+        del stored
+        try:
+            make(path)
+        except (hub.Unreachable, FileInUse) as error:
+            if not (stored := _if_whole(path)):
+                raise
+            return _outdated(stored, "it is in use" if isinstance(error, FileInUse) else "its source is out of reach")
+    return read_gguf(path)
+
+
+def _outdated(file: GGUFFile, reason: str) -> GGUFFile:
+    warnings.warn(
+        f"{file.path} was converted by an earlier release, whose tokens can differ from transformers'. "
+        f"It is used as it is, because {reason}.",
+        stacklevel=1,
+    )
+    return file
+
+
+def _hub_gguf(repo: hub.Repo, wanted: str | None) -> GGUFFile:
+    names = repo.gguf_files(wanted)
+    if stored := repo.fetched_before(names):
+        with contextlib.suppress(WorkbenchError):  # a damaged copy is fetched again
+            return read_all_parts(stored)
+    label = f"{repo.name}:{names[0]}"
+    check_fits(label, sum(repo.sizes.get(name, 0) for name in names))
+    if config := read_partial_config(read_leading_keys(Path(label), repo.peek(names[0], PEEK_BYTES))):
+        check_fits(label, _weight_bytes(config, Type.Q8_0))  # narrower types are widened to that
+    announce(f"Fetching {names[0]} from {repo.name}.")
+    paths = [repo.fetch(name, again=stored is not None) for name in names]
+    return read_all_parts(paths[0])
+
+
+def _hub_model(repo: hub.Repo, kind: Type) -> GGUFFile:
+    path = _entry(repo.name.replace("/", "--"), kind)
+    if not path.exists() and repo.holds_only_gguf:
+        return _hub_gguf(repo, None)
+    return _cached(path, lambda output: _convert_repo(repo, kind, output, to_run=True), REVISION)
+
+
+def _open(source: Source | None, kind: Type) -> GGUFFile:
     """The GGUF file for `source`. What has to be made first is made as `kind`, and kept in the cache."""
     named = DEFAULT_MODEL if source is None else source
     if not isinstance(named, str | os.PathLike) or not os.fspath(named):
         raise WorkbenchError(f"A model is named by a path or a Hugging Face id, not by {source!r}.")
     if isinstance(named, str) and named.startswith(SYNTH):
         shape = one_of("The shape", named.removeprefix(SYNTH), SHAPES)
-        return _cached(f"synth-{shape}", kind, lambda output: synthesize(shape, kind, output))
+        return _cached(_entry(f"synth-{shape}", kind), lambda output: synthesize(shape, kind, output))
     if isinstance(named, str) and ":" in named and not os.path.exists(named) and _is_hub_id(named.partition(":")[0]):
-        return hub.fetch_gguf(*named.split(":", 1))
+        repo, _, wanted = named.partition(":")
+        return _hub_gguf(hub.Repo(repo), wanted or None)
     if _is_hub_id(named):
-        return _cached(str(named).replace("/", "--"), kind, lambda output: convert(named, kind, output))
+        return _hub_model(hub.Repo(str(named)), kind)
     path = Path(named).expanduser()
-    if (path / "config.json").is_file():
-        return _cached(_folder_key(path), kind, lambda output: convert(path, kind, output))
+    if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
+        key = hashlib.sha256(repr(stamp(path)).encode()).hexdigest()[:16]  # an edited model is converted again
+        return _cached(_entry(f"folder-{key}", kind), lambda output: convert(path, kind, output), REVISION)
     if path.is_dir():
         raise WorkbenchError(f"{path} is a folder without a config.json. Name a .gguf file or a Hugging Face folder.")
-    return path
+    return read_all_parts(path)
 
 
 def load(source: Source | None = None, weight_type: str | None = None) -> Model:
@@ -83,14 +168,14 @@ def load(source: Source | None = None, weight_type: str | None = None) -> Model:
     `weight_type` is "f32", "f16", "bf16" or "q8_0". Left out, a GGUF file keeps its own and other sources get "f16".
     """
     kind = None if weight_type is None else weight_type_named(weight_type)
-    return Model(read_all_parts(_resolve(source, Type.F16 if kind is None else kind)), kind)
+    return Model(_open(source, Type.F16 if kind is None else kind), kind)
 
 
 def load_slice(shape: str, weight_type: str) -> Model:
     """A random model with a few layers of a named shape, for timing shapes that are too large to run whole."""
     config, kind = sliced(SHAPES[one_of("The shape", shape, SHAPES)]), weight_type_named(weight_type)
     name = f"{shape}-slice"
-    return load(_cached(f"synth-{name}", kind, lambda output: write_random_model(config, name, kind, output)))
+    return Model(_cached(_entry(f"synth-{name}", kind), lambda output: write_random_model(config, name, kind, output)))
 
 
 def load_file(source: Source | None, weight_type: str | None) -> Path:
@@ -103,4 +188,4 @@ def load_file(source: Source | None, weight_type: str | None) -> Path:
 
 def load_tokenizer(path: Source | None = None) -> Tokenizer:
     """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
-    return Tokenizer(read_all_parts(_resolve(path, Type.F16)))
+    return Tokenizer(_open(path, Type.F16))

@@ -12,7 +12,7 @@ from workbench.model.tensors import Bytes, Tensor, Type
 
 
 class Storage:
-    """Stays open as long as one of its tensors lives, so replacing the file on disk does no harm."""
+    """Stays open as long as one of its tensors lives, so another file may take its name. Overwriting is noticed."""
 
     def __init__(self, path: Path) -> None:
         if path.is_dir():
@@ -23,8 +23,23 @@ class Storage:
             raise WorkbenchError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
         weakref.finalize(self, self.file.close)
         self.path = path
-        self.size = os.fstat(self.file.fileno()).st_size
+        self._as_opened = self._state()
+        self.size = self._as_opened[0]
         self._lock = threading.Lock()
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):  # forked processes share the file's position, so it must not be used
+            count = 0
+            while count < len(buffer) and (more := os.preadv(self.file.fileno(), [buffer[count:]], offset + count)):
+                count += more
+            return count
+        with self._lock:
+            self.file.seek(offset)
+            return self.file.readinto(buffer)
 
     def truncated(self, where: str) -> WorkbenchError:
         return WorkbenchError(f"{self.path} is truncated: it ends inside {where}. Download or convert it again.")
@@ -34,10 +49,11 @@ class Storage:
 
         def read(start: int, stop: int) -> Bytes:
             raw = np.empty((stop - start, tensor.row_bytes), np.uint8)
-            with self._lock:
-                self.file.seek(offset + start * tensor.row_bytes)
-                if self.file.readinto(raw.data) != raw.nbytes:
-                    raise self.truncated(f"tensor {name}")
+            count = self._read_into(raw.reshape(-1).data, offset + start * tensor.row_bytes)
+            if self._state() != self._as_opened:
+                raise WorkbenchError(f"{self.path} has changed on disk since it was opened. Load the model again.")
+            if count != raw.nbytes:
+                raise self.truncated(f"tensor {name}")
             return raw
 
         tensor = Tensor(name, shape, kind, read)

@@ -1,14 +1,16 @@
 """Text to token ids and back, from a GGUF file's own vocabulary."""
 
 import codecs
+import functools
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from gguf import TokenType
 
 from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
-from workbench.model import bpe, chat, spm
+from workbench.model import bpe, chat, pipeline, spm
 from workbench.model.gguf_reader import GGUFFile
 
 CONTROL = (TokenType.CONTROL.value, TokenType.UNKNOWN.value)
@@ -19,7 +21,9 @@ END_SPELLINGS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>",
     "<｜end▁of▁sentence｜>",
 }  # fmt: skip
-PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
+PHI3_NAME = re.compile(r"phi-?3|\bphi[ _]3", re.IGNORECASE)
+TEMPLATE = "tokenizer.chat_template"
+MORE_ENDS = "workbench.tokenizer.end_token_ids"  # GGUF's own keys hold too few
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
@@ -47,9 +51,8 @@ class Tokenizer:
         )
         self._spellings: list[str] = file.get_list("tokenizer.ggml.tokens", str)
         self._types: list[int] = self._per_token(file, "token_type", TokenType.NORMAL.value)
-        self._template = file.metadata.get(
-            "tokenizer.chat_template", file.metadata.get("tokenizer.chat_template.default")
-        )
+        self._template = file.metadata.get(TEMPLATE, file.metadata.get(f"{TEMPLATE}.default"))
+        self._tool_template = file.metadata.get(f"{TEMPLATE}.tool_use", self._template)
 
         def named(role: str, spm_default: int | None = None) -> int | None:
             token = file.get(key := f"tokenizer.ggml.{role}_token_id", int, spm_default if is_spm else None)
@@ -58,26 +61,34 @@ class Tokenizer:
         self._literal = {s: t for t, s in enumerate(self._spellings) if self._types[t] in LITERAL and s}
         self.bos, self.eos = named("bos", 1), named("eos", 2)
         spelled_ends = [self._literal[spelling] for spelling in END_SPELLINGS & self._literal.keys()]
-        self.end_tokens = frozenset(t for t in [self.eos, *map(named, END_ROLES), *spelled_ends] if t is not None)
+        ends = [*map(named, END_ROLES), *spelled_ends, *file.get_list(MORE_ENDS, int, [])]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
         for token in spelled_ends:  # some files call them user-defined, which would let typed text end a turn
             self._types[token] = TokenType.CONTROL.value
         self._find_all = _finder(self._literal)
-        self._find_user_defined = _finder(s for s, t in self._literal.items() if self._types[t] not in CONTROL)
+        control = {spelling: token for spelling, token in self._literal.items() if self._types[token] in CONTROL}
+        self._find_control = _finder(control)
+        self._find_user_defined = _finder(self._literal.keys() - control.keys())
         is_phi3 = PHI3_NAME.search(str(file.metadata.get("general.name")))
         self._eats_spaces = self._literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
+        rule = None if is_spm else bpe.split_rule(file)
+        self._spelled_bytes = bpe.spelled_bytes if rule else spm.spelled_bytes
+        self._prefix = " " if is_spm and file.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
+        add_bos = file.get("tokenizer.ggml.add_bos_token", bool, rule.add_bos if rule else True)
+        self._add_bos = add_bos and self.bos is not None
+        self._add_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
+
+        self._pipeline = None
+        if pipeline.KEY in file.metadata:
+            self._pipeline = pipeline.Pipeline(file, self._spellings, set(control.values()))
+            return
         plain = {s: t for t, s in enumerate(self._spellings) if self._types[t] not in NOT_PLAIN and s}
-        if is_spm:
-            self._prefix = " " if file.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
-            self._encode_plain = spm.encoder(
-                plain, self._per_token(file, "scores", 0.0), self._prefix, named("unknown") or 0
-            )
-            self._spelled_bytes, add_bos = spm.spelled_bytes, True
+        if rule:
+            self._encode_plain = bpe.encoder(file, plain, rule)
         else:
-            rule = bpe.split_rule(file)
-            self._prefix, self._encode_plain = "", bpe.encoder(file, plain, rule)
-            self._spelled_bytes, add_bos = bpe.spelled_bytes, rule.add_bos
-        self._add_bos = file.get("tokenizer.ggml.add_bos_token", bool, add_bos) and self.bos is not None
+            scores = self._per_token(file, "scores", 0.0)
+            self._encode_plain = spm.encoder(plain, scores, self._prefix, named("unknown") or 0)
 
     def _per_token(self, file: GGUFFile, name: str, default: object) -> list:
         values = file.get_list(f"tokenizer.ggml.{name}", type(default), [default] * len(self))
@@ -88,55 +99,84 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._spellings)
 
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._spellings))
+
+    def spelled_control_token(self, text: str) -> str | None:
+        """The first control token that `text` spells out, if any."""
+        found = self._find_control.search(text)
+        return found[0] if found else None
+
     def encode(self, text: str, add_bos: bool | None = None, special: bool = False) -> list[int]:
         """Token ids for `text`. A control token's spelling stays plain text unless `special` is set."""
         _check_text(text)
-        return self._encode_parts((self._find_all if special else self._find_user_defined).split(text), add_bos)
+        tokens = self._with_bos(self._encode(text, special, {}), self._add_bos if add_bos is None else add_bos)
+        if add_bos is None and self._add_eos and self.eos is not None:
+            tokens.append(self.eos)
+        return tokens
 
-    def encode_chat(self, messages: chat.Messages) -> list[int]:
+    def encode_chat(self, messages: chat.Messages, **options: Any) -> list[int]:
         """Token ids for a conversation in the model's own format, up to where the assistant speaks next.
 
-        The template's control tokens count as such; any that were typed into a message stay text.
+        `options` go to the template, such as `enable_thinking=False` or `tools=[...]`.
+        The template's control tokens count as such; any that were typed into a message or an option stay text.
         """
-        chat.check_messages(messages)
-        typed, mark = _finder(s for s, t in self._literal.items() if self._types[t] in CONTROL), uuid.uuid4().hex
+        mark = uuid.uuid4().hex
+        stand_ins: dict[str, str] = {}
+
+        def stand_in(found: re.Match[str]) -> str:
+            name = f"{mark}{self._literal[found[0]]}{mark}"
+            stand_ins[name] = found[0]
+            return name
 
         def hidden(text: str) -> str:
             _check_text(text)
-            return typed.sub(lambda found: f"{mark}{self._literal[found[0]]}{mark}", text)
+            return self._find_control.sub(stand_in, text)
 
-        ends = {
-            f"{role}_token": "" if t is None else self._spellings[t]
-            for role, t in (("bos", self.bos), ("eos", self.eos))
-        }
-        safe = [{key: hidden(message[key]) for key in ("role", "content")} for message in messages]
-        _check_text(text := chat.render(self._template, {"messages": safe, "add_generation_prompt": True, **ends}))
-        parts = self._find_all.split(text)
-        return self._encode_parts(
-            [re.sub(rf"{mark}(\d+){mark}", lambda m: self._spellings[int(m[1])], p) for p in parts], None
-        )
+        given = chat.map_text(hidden, chat.variables(messages, options))
+        template = self._template if given["tools"] is None else self._tool_template
+        _check_text(text := chat.render(template, self._named_tokens() | given))
+        # transformers leaves BOS to the template. llama.cpp, for which other files are made, adds it if it is missing.
+        return self._with_bos(self._encode(text, True, stand_ins), self._add_bos and not self._pipeline)
 
-    def _encode_parts(self, parts: list[str], add_bos: bool | None) -> list[int]:
-        """`parts` holds plain text and the spellings of special tokens, in turns."""
+    def _named_tokens(self) -> dict[str, str]:
+        if self._pipeline:
+            return self._pipeline.named_tokens
+        ends = {"bos_token": self.bos, "eos_token": self.eos}
+        return {name: "" if token is None else self._spellings[token] for name, token in ends.items()}
+
+    def _encode(self, text: str, special: bool, stand_ins: Mapping[str, str]) -> list[int]:
+        """Each key of `stand_ins` in `text` stands for its value as plain text."""
+        if self._pipeline:
+            return self._pipeline.encode(text, special, stand_ins)
+        parts = (self._find_all if special else self._find_user_defined).split(text)  # text and spellings, in turns
+        for name, spelling in stand_ins.items():
+            parts = [part.replace(name, spelling) for part in parts]
         tokens = self._encode_plain(parts[0])
         for spelling, text in zip(parts[1::2], parts[2::2], strict=True):
             tokens.append(self._literal[spelling])
             tokens += self._encode_plain(text.lstrip(" \t\n\r\v\f") if spelling in self._eats_spaces else text)
-        if self._add_bos if add_bos is None else add_bos:
-            if self.bos is None:
-                raise WorkbenchError("This vocabulary has no BOS token. Leave add_bos out.")
-            if tokens[:1] != [self.bos]:
-                tokens.insert(0, self.bos)
         return tokens
+
+    def _with_bos(self, tokens: list[int], wanted: bool) -> list[int]:
+        if not wanted:
+            return tokens
+        if self.bos is None:
+            raise WorkbenchError("This vocabulary has no BOS token. Leave add_bos out.")
+        return tokens if tokens[:1] == [self.bos] else [self.bos, *tokens]
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
         """The text of `tokens`, without the spaces that `encode` adds. Control tokens show only if `special` is set."""
         listed = list(tokens) if isinstance(tokens, Iterator) else tokens
-        parts, after_special = [], True
+        prefixes_every_part = not self._pipeline or self._pipeline.prefixes_every_part
+        parts: list[bytes] = []
+        is_prefixed = True
         for token in whole_numbers("Token ids", listed, 0, len(self) - 1).tolist():
             part, literal = self._bytes(token, special), self._types[token] in LITERAL
-            parts.append(part.removeprefix(self._prefix.encode()) if after_special and not literal else part)
-            after_special = literal
+            parts.append(part.removeprefix(self._prefix.encode()) if is_prefixed and not literal else part)
+            is_prefixed = literal and (prefixes_every_part or (len(parts) == 1 and token == self.bos))
         return codecs.utf_8_decode(b"".join(parts), "replace", False)[0]
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
