@@ -153,6 +153,17 @@ class Engine:
             Generation(self, prompt, max_tokens, sampler, mode, batch_size, seq, reuse, keep, draft)
         )
 
+    def _tokens_of(self, prompt: str | ArrayLike) -> ArrayLike:
+        """Text that cannot fit however it is cut is refused before any time goes into cutting it."""
+        if not isinstance(prompt, str):
+            return prompt
+        if len(prompt) > self.context * self.model.tokenizer.longest_token:
+            raise WorkbenchError(
+                f"The context is too small: a prompt of {len(prompt):,} characters can never fit in "
+                f"{self.context:,} cells. Use a larger context, or shorten the input."
+            )
+        return self.model.tokenizer.encode(prompt)
+
     def _checked_prompt(self, tokens: ArrayLike, mode: str, batch_size: int) -> list[int]:
         one_of("mode", mode, MODES)
         whole_number("batch_size", batch_size, 1)

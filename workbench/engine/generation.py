@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from workbench.cache.cells import checked_seq
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
@@ -33,8 +34,7 @@ class Generation:
         keep: int | None = None,
         draft: str | None = None,
     ) -> None:
-        tokens = engine.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        self.prompt = engine._checked_prompt(tokens, mode, batch_size)
+        self.prompt = engine._checked_prompt(engine._tokens_of(prompt), mode, batch_size)
         self.max_tokens = whole_number("max_tokens", max_tokens, 0)
         self.seq = checked_seq(seq)
         self.keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
@@ -69,7 +69,7 @@ class Generation:
     def _decode(self) -> list[int]:
         """One step. It gives one token, and one more for each guess that was right."""
         room = min(self.max_tokens - len(self.made), self.cells.free) - 1
-        guesses = guess(self.prompt + self.made, room) if self.drafts else []
+        guesses = guess(self._context(), room) if self.drafts else []
         start, rows, greedy = self.engine.length(self.seq), 1 + len(guesses), self.sampler.temperature == 0
         step = Step([self.made[-1], *guesses], range(start, start + rows), [self.seq] * rows, [True] * rows, greedy)
         ends = self.engine.model.tokenizer.end_tokens
@@ -78,6 +78,10 @@ class Generation:
             self.cells.seq_rm(self.seq, start + len(tokens), -1)
         self.checks.append((len(guesses), len(tokens) - 1))
         return tokens
+
+    def _context(self) -> NDArray[np.int32]:
+        """The tokens that the model sees. After a rollover they are fewer than the whole text."""
+        return np.append(self.cells.tokens[self.index.cells], self.made[-1])
 
     def _check_room(self) -> int:
         """Returns how many of the sequence's cells stay."""

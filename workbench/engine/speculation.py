@@ -1,9 +1,10 @@
 """Speculative decoding by prompt lookup: guess the next tokens, and check them all in one step, as in prefill."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench.errors import one_of
 
@@ -16,7 +17,7 @@ def checked_draft(draft: str | None) -> bool:
     return draft is not None and bool(one_of("draft", draft, DRAFTS))
 
 
-def guess(tokens: Sequence[int], limit: int) -> list[int]:
+def guess(tokens: ArrayLike, limit: int) -> list[int]:
     """What followed the latest earlier occurrence of the text's last few tokens. A longer match is preferred."""
     text = np.array(tokens)
     for n in range(min(LONGEST_MATCH, len(text) - 1), SHORTEST_MATCH - 1, -1):

@@ -1,15 +1,17 @@
 """Prompts that stay in the cache after their request. Each is a sequence of its own that shares the request's cells."""
 
-from collections.abc import Sequence
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from workbench.cache.cells import Cells
-from workbench.cache.pool import NO_CELLS
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def common_length(a: ArrayLike, b: ArrayLike) -> int:
+    """How many tokens the two start with alike."""
+    a, b = np.asarray(a), np.asarray(b)
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 class Prefixes:
@@ -45,5 +47,9 @@ class Prefixes:
 
     def _reclaimable(self) -> int:
         """The cells that only kept prompts own."""
-        in_use = [self.cells.of(seq) for seq in self.cells.index.keys() - self.prompts.keys()]
-        return self.cells.size - self.cells.free - len(np.unique(np.concatenate([NO_CELLS, *in_use])))
+        if not self.prompts:
+            return 0
+        in_use = np.zeros(self.cells.top, bool)
+        for seq in self.cells.index.keys() - self.prompts.keys():
+            in_use[self.cells.of(seq)] = True
+        return self.cells.size - self.cells.free - int(in_use.sum())

@@ -1,6 +1,10 @@
 """One request, from its arrival to its last token."""
 
+import functools
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from workbench.engine.sampling import Sampler
 from workbench.model.tokenizer import Tokenizer
@@ -32,6 +36,11 @@ class Request:
     def pending(self) -> int:
         """The rows that it could use now: the rest of its prompt, or its newest token."""
         return len(self.prompt) + len(self.tokens) - self._cached
+
+    @functools.cached_property
+    def _ids(self) -> NDArray[np.int32]:
+        """The prompt, in the form that is quick to compare."""
+        return np.array(self.prompt, np.int32)
 
     @property
     def _cells_to_come(self) -> int:

@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.prefixes import Prefixes, common_length
 from workbench.serving.request import Request
+from workbench.serving.waiting import WaitingQueue
 
 WORTH_WAITING = 16  # tokens of shared prefix, for which a request waits until another has computed them
 
@@ -49,7 +50,7 @@ class Scheduler:
         self._policy = policy if callable(policy) else POLICIES[one_of("policy", policy, POLICIES)]
         self._budget, self._sharing = whole_number("budget", budget, 1), share_prefixes
         self._prefixes = Prefixes(engine.cache)
-        self._waiting: list[Request] = []
+        self._waiting = WaitingQueue()
         self._running: list[Request] = []
 
     @property
@@ -69,7 +70,7 @@ class Scheduler:
     ) -> Request:
         """Queue a request. One that could not fit even alone is refused."""
         tokenizer, sampler = self.engine.model.tokenizer, Sampler(temperature, top_k, top_p, seed)
-        ids = self.engine._checked_prompt(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, "batched", 1)
+        ids = self.engine._checked_prompt(self.engine._tokens_of(prompt), "batched", 1)
         request = Request(ids, whole_number("max_tokens", max_tokens, 1), sampler, checked_draft(draft), tokenizer)
         if request._cells_to_come > self.engine.context:
             raise WorkbenchError(
@@ -77,7 +78,7 @@ class Scheduler:
                 f"{self.engine.context:,}. Shorten the prompt, lower max_tokens, or use a larger context."
             )
         with self.lock:
-            self._waiting.append(request)
+            self._waiting.add(request)
         return request
 
     @whole
@@ -119,10 +120,12 @@ class Scheduler:
     def _admit(self) -> None:
         """In order of arrival. A request starts only if all the cells that it may need are spoken for, so none that
         has started can run out."""
-        for request in list(self._waiting):
+        self._waiting.wake()
+        while request := self._waiting.first():
             source, shared = self._longest_prefix(request)
-            coming = (common_length(request.prompt[:-1], other.prompt) for other in self._running)
-            if self._sharing and max(coming, default=0) >= max(shared + 1, WORTH_WAITING):
+            leader, coming = self._longest_coming(request)
+            if leader and coming >= max(shared + 1, WORTH_WAITING):
+                self._waiting.park_first(leader, coming)
                 continue
             if (seq := self._free_seq(sparing=source)) is None:
                 break
@@ -142,9 +145,18 @@ class Scheduler:
 
     def _longest_prefix(self, request: Request) -> tuple[int, int]:
         """(sequence, length). The prompt's last token is always computed, because its logits are needed."""
-        held = self._prefixes.prompts | {r._seq: r.prompt[: r._cached] for r in self._running} if self._sharing else {}
-        lengths = {seq: common_length(request.prompt[:-1], prompt) for seq, prompt in held.items()}
+        if not self._sharing:
+            return 0, 0
+        kept = {seq: self._cache.tokens[self._cache.of(seq)] for seq in self._prefixes.prompts}
+        held = kept | {other._seq: other._ids[: other._cached] for other in self._running}
+        lengths = {seq: common_length(request._ids[:-1], tokens) for seq, tokens in held.items()}
         return max(lengths.items(), key=lambda item: item[1], default=(0, 0))
+
+    def _longest_coming(self, request: Request) -> tuple[Request | None, int]:
+        """The same among the prompts that are still being computed."""
+        leaders = [other for other in self._running if self._sharing and not other.decoding]
+        lengths = {other: common_length(request._ids[:-1], other._ids) for other in leaders}
+        return max(lengths.items(), key=lambda item: item[1], default=(None, 0))
 
     def _free_seq(self, sparing: int) -> int | None:
         taken = self._prefixes.prompts.keys() | {request._seq for request in self._running}
@@ -202,5 +214,7 @@ class Scheduler:
     def _end(self, request: Request, state: str) -> None:
         if request.state == "running":
             self._cache.seq_rm(request._seq, 0, -1)
-        (self._running if request.state == "running" else self._waiting).remove(request)
+            self._running.remove(request)
+        else:
+            self._waiting.remove(request)
         request.state = state
