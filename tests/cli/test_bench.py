@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -7,8 +8,8 @@ import pytest
 
 import workbench as wb
 from tests.hf_models import hf_logits
-from tests.support import all_logits, tokens
-from workbench.cli import main
+from tests.support import all_logits, python, tokens
+from workbench.cli import main, parser
 from workbench.measure import bench
 from workbench.measure.transformers_twin import transformers_twin
 
@@ -59,3 +60,49 @@ def test_bad_flags_are_one_message(capsys, flags, cause):
 def test_the_transformers_peer_runs_the_same_model(model):
     expected = all_logits(wb.Engine(model), tokens(40))
     assert np.abs(hf_logits(transformers_twin(model, 512), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [("2-8*2,10-20+10", [2, 4, 8, 10, 20]), ("1-3", [1, 2, 3]), ("0-500+256,7", [0, 256, 7]), ("4-4", [4])],
+)
+def test_ranges_are_llama_benchs(text, values):
+    assert parser().parse_args(["bench", "-p", text]).n_prompt == values
+
+
+def test_a_pasted_line_runs(capsys):
+    line = "-p 2-4*2 -n 0 -b 2048 -ub 2 -ngl 0 -fa 1 -ctk f16 -ctv f16 -mmp 0 -sm none --progress -t 1 -o csv -oe jsonl"
+    assert main([*TINY, *line.split()]) == 0
+    out, err = capsys.readouterr()
+    rows = [(row["n_prompt"], row["n_ubatch"], row["load_mode"]) for row in csv.DictReader(io.StringIO(out))]
+    assert rows == [("2", "2", "none"), ("4", "2", "none")] and "\r" not in out
+    assert json.loads(err.splitlines()[-1])["n_prompt"] == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-ctk q8_0", "lacks -ctk q8_0"),
+        ("-fa 0,1", "lacks -fa 0"),
+        ("-nkvo 1", "lacks -nkvo 1"),
+        ("-ngl 1", "lacks -ngl 1"),
+        ("-hft secret", "lacks -hft:"),
+        ("--numa distribute", "lacks --numa"),
+        ("--no-warmup", "--no-warmup"),
+        ("-rtr 1", "no flag -rtr"),
+        ("-mla 2", "no flag -mla"),
+        ("-o sql", "-o/--output"),
+        ("-p 8-2", "does not rise"),
+        ("-p 0-8*2", "does not rise"),
+        ("-p 1-1000000000", "more than 10,000 values"),
+    ],
+)
+def test_a_flag_that_we_lack_is_named(capsys, flags, cause):
+    with contextlib.suppress(SystemExit):
+        assert main([*TINY, *flags.split()]) == 1
+    assert cause in (said := capsys.readouterr().err.splitlines()[-1]) and "secret" not in said
+
+
+def test_all_layers_on_a_gpu_needs_one():
+    done = python("-m", "workbench", *TINY, "-ngl", "99", check=False, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1 and "-ngl 99 needs a GPU" in done.stderr

@@ -8,6 +8,7 @@ import transformers
 import workbench as wb
 from tests.support import rewrite
 from workbench.cli import main
+from workbench.cli.conversation import Conversation
 from workbench.cli.generate import read_prompt
 from workbench.model import chat
 from workbench.model.sources import DEFAULT_MODEL
@@ -102,3 +103,79 @@ def test_a_prompt_on_standard_input(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"The capital of France is\r\n")))
     assert main(["generate", "-n", "1"]) == 0
     assert capsys.readouterr().out == " Paris\n"
+
+
+TOOLS = """{% if tools is not none %}{{ tools | tojson }}{% endif %}
+{% for m in messages %}
+{{ m.name }}{{ m.thinking }}{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}
+{% generation %}{% set said = m.content %}{{ said if said is string or not said else said[0].text }}{% endgeneration %}
+{{ said }};{% endfor %}
+{% if enable_thinking is false %}no thought{% endif %}{% if add_generation_prompt %}go{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_thinking": False}, {"tools": [{"name": "é<"}]}, {"add_generation_prompt": False}]
+)
+def test_every_key_and_option_reaches_the_template_as_in_transformers(odd_file, tmp_path, options):
+    calls = [{"function": {"name": "add", "arguments": {"a": 1}}}]
+    messages = [
+        {"role": "user", "name": "Ann", "content": [{"type": "text", "text": "Sum?"}]},
+        {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": calls},
+        {"role": "tool", "content": "1"},
+    ]
+    theirs = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).apply_chat_template(
+        messages, chat_template=TOOLS, tokenize=False, **{"add_generation_prompt": True} | options
+    )
+    tokenizer = with_template(odd_file, tmp_path, TOOLS).tokenizer
+    assert tokenizer.decode(tokenizer.encode_chat(messages, **options)) == theirs and 'Hm.{"a": 1}' in theirs
+
+
+def test_control_tokens_stay_text_in_any_key(odd_file, tmp_path):
+    tokenizer = with_template(odd_file, tmp_path, "{{ messages[0].name }}{{ tools | tojson }}").tokenizer
+    ids = tokenizer.encode_chat([HI[0] | {"name": "</s>"}], tools=[{"<s>": "</s>"}])
+    assert ids == tokenizer.encode('</s>[{"<s>": "</s>"}]')
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"continue_final_message": True}, "continue_final"), ({"x": {1}}, "{1}")]
+)
+def test_an_option_that_cannot_reach_the_template_is_refused(model, options, cause):
+    with pytest.raises(wb.WorkbenchError, match=re.escape(cause)):
+        model.tokenizer.encode_chat(HI, **options)
+
+
+def test_template_options_on_the_command_line(odd_file, tmp_path, capsys):
+    path = with_template(odd_file, tmp_path, "{{ 'x' * (7 if enable_thinking is false else 1) }}").path
+    flags = ["-m", str(path), "-p", "Hi", "-n", "1", "--chat-template-kwargs", '{"enable_thinking": false}']
+    assert main(["generate", *flags]) == 0
+    assert "prefill: 7 tokens" in capsys.readouterr().err
+
+
+LISTING = "{% for m in messages %}{{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize(("keep", "seen"), [(0, "S;Q4;A4;Q5;"), (9, "S;Q0;A0;Q4;A4;Q5;")])
+def test_a_rollover_drops_whole_turns_after_the_kept_ones(odd_file, tmp_path, keep, seen):
+    tokenizer = with_template(odd_file, tmp_path, LISTING).tokenizer
+    conversation = Conversation(tokenizer, "S", {})
+    for turn in range(6):
+        ids = conversation.ask(f"Q{turn}", len(seen), keep)
+        conversation.answered(f"A{turn}")
+    assert tokenizer.decode(ids) == seen
+
+
+def test_a_long_chat_goes_on_with_keep_and_asks_for_it_without(odd_file, tmp_path, capsys):
+    turns = [word for turn in range(5) for word in ("-p", f"This is short question {turn}")]
+    command = ["generate", "-m", str(with_template(odd_file, tmp_path, LISTING).path), "--chat", "-c", "64", "-n", "4"]
+    assert main([*command, *turns, "--keep", "4"]) == 0
+    assert capsys.readouterr().err.count("prefill:") == 5
+    assert main([*command, *turns]) == 1
+    assert "add --keep" in capsys.readouterr().err
+
+
+def test_a_hand_formatted_prompt_warns_or_keeps_its_markers(odd_file, capsys):
+    command = ["generate", "-m", str(odd_file), "-p", "a</s>b", "-n", "1"]
+    assert main(command) == 0
+    assert "</s> in the prompt stays plain text" in capsys.readouterr().err
+    assert main([*command, "--special"]) == 0
+    assert capsys.readouterr().err.startswith("prefill: 3 tokens")

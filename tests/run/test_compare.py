@@ -46,3 +46,10 @@ def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
 
 def test_nothing_readable_is_an_error(tmp_path):
     assert main(["compare", str(tmp_path), "-o", str(tmp_path / "out")]) == 1
+
+
+def test_a_folder_whose_name_is_not_utf_8(tmp_path):
+    for name in ("Ann", "Jos\udce9"):
+        hand_in(tmp_path / "class" / name, [1, 2], [3, 4])
+    assert main(["compare", str(tmp_path / "class"), "-o", str(tmp_path / "out")]) == 0
+    assert "Jos\\udce9" in (tmp_path / "out/comparison.csv").read_text()

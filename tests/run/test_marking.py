@@ -1,6 +1,7 @@
 import csv
 
 import nbformat
+import pytest
 
 from tests.support import notebook
 from workbench.cli import main
@@ -52,3 +53,9 @@ def test_handed_in_notebooks_are_marked_whatever_they_do(tmp_path, capsys, monke
     ]
     assert "limit of 12 s" in marks[0]["problem"] and not marks[2]["problem"] and "1 / 0" in marks[4]["problem"]
     assert "split_gain" in capsys.readouterr().out and not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_notebook_with_a_byte_order_mark_is_read(tmp_path, encoding):
+    (tmp_path / "a.ipynb").write_text(find_lesson("1").read_text("utf-8"), encoding, newline="\r\n")
+    assert read_notebook(tmp_path / "a.ipynb") == read_notebook(find_lesson("1"))

@@ -1,9 +1,12 @@
 import csv
+import hashlib
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import distributed
 import pytest
@@ -11,7 +14,7 @@ import pytest
 import workbench as wb
 from tests.support import notebook
 from workbench.cli import main
-from workbench.run.plan import points, read_plan
+from workbench.run.plan import Plan, points, read_plan
 
 # Notes each start and end in `log`, and waits while a file named for its size exists.
 POINT = """
@@ -19,6 +22,7 @@ import os, pathlib, time
 from workbench.measure.results import Row
 from workbench.teach.lesson import Lesson
 note = lambda event: print(event, size, os.getppid(), file=open(log, "a"), flush=True)
+assert "MALLOC_TRIM_THRESHOLD_" not in os.environ  # Dask sets it for its workers
 note("start")
 while pathlib.Path(f"{log}.{size}").exists():
     time.sleep(0.05)
@@ -115,3 +119,52 @@ def test_a_bad_sweep_file(tmp_path, text, cause):
     (tmp_path / "s.toml").write_text(text)
     with pytest.raises(wb.WorkbenchError, match=cause):
         points(read_plan(str(tmp_path / "s.toml")))
+
+
+CHANGES_ITS_MODEL = """
+import os
+seen = open(file).read()
+os.makedirs(output_dir)
+open(output_dir + "/seen.txt", "w").write(seen)
+if seen == "old":
+    open(file, "w").write("new model")  # as a conversion in another terminal would
+"""
+
+
+def test_a_point_whose_model_changes_meanwhile_is_run_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.gguf").write_text("old")
+    notebook("a.ipynb", CHANGES_ITS_MODEL, parameters="model = ''\nfile = 'm.gguf'\noutput_dir = ''")
+    assert main(command := ["sweep", "a.ipynb", "--grid", "model=m.gguf"]) == 1
+    assert "m.gguf changed during the sweep" in capsys.readouterr().err
+    assert main(command) == 0
+    assert [file.read_text() for file in tmp_path.glob("sweep/points/*/seen.txt")] == ["new model"]
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["by a flag", "in the notebook"])
+@pytest.mark.parametrize(
+    ("model", "file"),
+    [("m.gguf", "m.gguf"), ("hf", "hf/config.json"), ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf")],
+)
+def test_a_point_is_new_when_any_file_of_its_model_is(tmp_path, monkeypatch, given, model, file):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hf").mkdir()
+    for name in (model, file):
+        (tmp_path / name).touch()
+    plan = Plan([notebook("a.ipynb", parameters=f"model = {model!r}")], parameters={"model": model} if given else {})
+    before, again = (points(plan)[0].name for _ in range(2))
+    (tmp_path / file).write_text("changed")
+    assert before == again != points(plan)[0].name
+
+
+def test_a_point_on_a_model_folder_that_the_first_release_finished_still_counts(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/config.json").touch()
+    text = Path(notebook("a.ipynb", "1 / 0", parameters="model = ''")).read_text()
+    digest = hashlib.sha256(json.dumps([text, {"model": "hf"}, None]).encode()).hexdigest()[:10]
+    (tmp_path / f"sweep/points/a-{digest}").mkdir(parents=True)
+    (tmp_path / f"sweep/points/a-{digest}/.done").touch()
+    os.utime(tmp_path / "hf/config.json", (0, 0))
+    assert main(["sweep", "a.ipynb", "--grid", "model=hf"]) == 0
+    assert "1 are done already" in capsys.readouterr().err

@@ -8,15 +8,15 @@ import warnings
 from collections.abc import Sequence
 
 from workbench.cli import batch, bench, generate, lessons, models
+from workbench.cli.options import Parser
 from workbench.errors import WorkbenchError
 from workbench.files import announce
+from workbench.signals import exit_status, terminate_as_interrupt
 from workbench.version import __version__
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
-        prog="workbench", description="Learn and measure how an LLM engine runs.", allow_abbrev=False
-    )
+    top = Parser(prog="workbench", description="Learn and measure how an LLM engine runs.", allow_abbrev=False)
     top.add_argument("--version", action="version", version=f"workbench {__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
@@ -31,15 +31,15 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. What a user can cause ends as one message, without a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every console can show every character
-    top = parser()
-    arguments, unknown = top.parse_known_args(argv)
-    if unknown and "jupyter_options" not in arguments:
-        top.error(f"unrecognized arguments: {' '.join(unknown)}")
+    # Redirected on Windows, output would be in the local code page, which lacks most characters.
+    encoding = "utf-8" if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING") else None
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors=errors)  # not every console can show every character
+    arguments, unknown = parser().parse_known_args(argv)
     arguments.jupyter_options = unknown
     try:
-        with warnings.catch_warnings():
+        with terminate_as_interrupt(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: announce(f"warning: {message}")
             return arguments.run(arguments) or 0
     except BrokenPipeError:  # whoever read our output, such as `head`, has had enough
@@ -48,6 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (WorkbenchError, OSError) as error:
         announce(f"error: {error}")
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         announce("Interrupted.")
-        return 130
+        return exit_status(interrupt)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from workbench.cli.options import AddCommand, add_run_options
+from workbench.cli.options import AddCommand, add_run_options, expanded
 from workbench.errors import WorkbenchError, real_number
-from workbench.files import announce, write_text
+from workbench.files import announce
+from workbench.outputs import check_inputs_are_safe
 
 
 def _print_table(lines: Sequence[Sequence[str]]) -> None:
@@ -19,15 +20,23 @@ def _print_table(lines: Sequence[Sequence[str]]) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    from workbench.measure.results import csv_text
+    from workbench.measure.results import write_csv
     from workbench.run.marking import Mark, mark
 
     timeout, columns = real_number("--timeout", arguments.timeout, 1), ["notebook", "exercise", "status", "problem"]
+    paths = [Path(name) for name in expanded(arguments.notebooks)]
+    if arguments.output.suffix.lower() == ".ipynb":  # as from `-o handed-in/*.ipynb`
+        raise WorkbenchError(
+            f"-o would replace the notebook {arguments.output}. Name a file for the marks: -o marks.csv"
+        )
+    check_inputs_are_safe([arguments.output], paths)
+    if not any(path.is_file() for path in paths):
+        raise WorkbenchError(f"There is no notebook file {paths[0]}. Name files such as handed-in/*.ipynb.")
     marks: list[Mark] = []
-    for path in arguments.notebooks:
+    for path in paths:
         announce(f"Running {path}")
         marks += mark(path, timeout)
-        write_text(arguments.output, csv_text(columns, map(asdict, marks)))
+        write_csv(arguments.output, columns, map(asdict, marks))
     _print_table([columns, *([m.notebook, m.exercise, m.status, m.problem[:100]] for m in marks)])
     announce(f"Wrote {arguments.output}.")
 
@@ -36,12 +45,13 @@ def sweep(arguments: Namespace) -> None:
     from workbench.run import plan as plans
     from workbench.run.sweep import sweep
 
-    files = [name for name in arguments.lessons if name.lower().endswith(".toml")]
+    names = expanded(arguments.lessons)
+    files = [name for name in names if name.lower().endswith(".toml")]
     if len(files) > 1:
         raise WorkbenchError("Name only one sweep file.")
     plan = plans.read_plan(files[0]) if files else plans.Plan()
     grid, fixed = plans.grid_flags(arguments.grid), dict(arguments.parameter)
-    plan.lessons += [name for name in arguments.lessons if name not in files]
+    plan.lessons += [name for name in names if name not in files]
     plan.grid = {name: values for name, values in plan.grid.items() if name not in fixed} | grid
     plan.parameters = {name: value for name, value in plan.parameters.items() if name not in grid} | fixed
     plan.quick |= arguments.quick
@@ -49,7 +59,7 @@ def sweep(arguments: Namespace) -> None:
     if arguments.dry_run:
         _print_table([[point.lesson, repr(point.parameters)] for point in points])
         return
-    failures = sweep(points, arguments.output, arguments.timeout, arguments.scheduler)
+    failures = sweep(points, arguments.output, arguments.timeout, arguments.scheduler, [*files, *plan.lessons])
     print(arguments.output / "index.html")
     if failures:
         raise WorkbenchError(
@@ -60,7 +70,7 @@ def sweep(arguments: Namespace) -> None:
 def compare(arguments: Namespace) -> None:
     from workbench.run.compare import compare_folders
 
-    entries = compare_folders(arguments.folders, arguments.output)
+    entries = compare_folders([Path(name) for name in expanded(arguments.folders)], arguments.output)
     lines = [
         [e.row.lesson, e.row.experiment, e.case, e.run, "" if e.ratio is None else f"{e.ratio:.2f}", e.verdict]
         for e in entries

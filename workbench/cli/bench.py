@@ -1,81 +1,130 @@
 """`bench`, with llama-bench's flags. Most take a comma list, and every combination is run."""
 
 import itertools
+import math
 import sys
 from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
 
 from workbench.backends.choice import BACKENDS
 from workbench.backends.numba.threads import thread_count
 from workbench.cache.cells import LOOKUPS
+from workbench.cli.llama_bench import MOST_VALUES, add_fixed_flags, counts, layer_counts, words
 from workbench.cli.options import MODEL_HELP, AddCommand
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.measure import bench_output
 from workbench.measure.bench import PEERS, Test, bench, check_peers
 from workbench.measure.contestants import Setup
+from workbench.measure.timing import MOST_REPEATS
+from workbench.model.model import Model
 from workbench.model.sources import load, load_file
 
-
-def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
-
-
-def _counts(text: str) -> list[int]:
-    if not all(word.isdecimal() for word in _words(text)):
-        raise ArgumentTypeError(f"{text!r} is no list of whole numbers, such as 0,4096")
-    return [int(word) for word in _words(text)]
+LISTS = "model hf_repo type n_depth batch_size ubatch_size threads backend prefill device lookup n_gpu_layers"
 
 
 def _pair(text: str) -> list[int]:
-    if len(counts := _counts(text)) != 2:
+    if len(sizes := counts(text)) != 2:
         raise ArgumentTypeError(f"{text!r} is no pair of a prompt's and an answer's length, such as 512,128")
-    return counts
+    return sizes
 
 
 def _tests(arguments: Namespace) -> list[Test]:
     sizes = [(p, 0) for p in arguments.n_prompt or [512]] + [(0, n) for n in arguments.n_gen or [128]] + arguments.pg
+    total = len(sizes) * math.prod(len(getattr(arguments, name)) or 1 for name in LISTS.split())
+    if total > MOST_VALUES:
+        raise WorkbenchError(f"These lists make {total:,} measurements, and the limit is {MOST_VALUES:,}. Shorten one.")
     if not (tests := [Test(p, n, depth) for depth in arguments.n_depth or [0] for p, n in sizes if p + n]):
         raise WorkbenchError("There is nothing to time. Give -p, -n or -pg a size above 0.")
     return tests
 
 
+def _sources(arguments: Namespace) -> list[str | None]:
+    repos, files = arguments.hf_repo, arguments.hf_file
+    if files and len(files) != len(repos):
+        raise WorkbenchError("Each -hff needs its -hf.")
+    if files:
+        repos = [f"{repo.partition(':')[0]}:{file}" for repo, file in zip(repos, files, strict=True)]
+    return [*arguments.model, *(repo if ":" in repo else f"{repo}:" for repo in repos)] or [None]
+
+
+def _batch_sizes(arguments: Namespace) -> list[int]:
+    """llama.cpp cuts a batch again by -ub, so a step has the smaller of the two."""
+    batches = [whole_number("-b", size, 1) for size in arguments.batch_size]
+    cuts = [whole_number("-ub", size, 1) for size in arguments.ubatch_size]
+    if batches and cuts:
+        return list(dict.fromkeys(map(min, itertools.product(batches, cuts))))
+    return batches or cuts or [DEFAULT_BATCH_SIZE]
+
+
+def _places(arguments: Namespace, model: Model) -> list[tuple[str, str]]:
+    """(backend, device) pairs. -ngl 0 means the CPU, and all layers mean torch on a GPU."""
+    backends = [one_of("--backend", name, BACKENDS) for name in arguments.backend]
+    if not arguments.n_gpu_layers:
+        return list(itertools.product(backends or ["numba"], arguments.device or ["auto"]))
+    if arguments.device:
+        raise WorkbenchError("-ngl and --device both say where the model runs. Give only one of them.")
+    places = []
+    for layers in arguments.n_gpu_layers:
+        if 0 < layers < model.config.layers:
+            raise WorkbenchError(f"The workbench lacks -ngl {layers}: it puts all layers on one device. Use 0 or 99.")
+        if layers:
+            try:
+                from workbench.backends.torch.devices import resolve_device
+
+                resolve_device("cuda")
+            except WorkbenchError as error:
+                raise WorkbenchError(f"-ngl {layers} needs a GPU; -ngl 0 runs on the CPU. {error}") from error
+        places += [("torch", "cuda")] if layers else [(name, "cpu") for name in backends or ["numba"]]
+    return list(dict.fromkeys(places))
+
+
+def _setups(arguments: Namespace, context: int) -> list[tuple[Model, Setup]]:
+    threads = [thread_count(count) for count in arguments.threads or [None]]
+    batch_sizes = _batch_sizes(arguments)
+    modes = [one_of("--prefill", mode, MODES) for mode in arguments.prefill or ["batched"]]
+    lookups = [name and one_of("--lookup", name, LOOKUPS) for name in arguments.lookup or [None]]
+    setups = []
+    for source, weight_type in itertools.product(_sources(arguments), arguments.type or [None]):
+        model = load(load_file(source, weight_type))
+        settings = itertools.product(threads, batch_sizes, _places(arguments, model), modes, lookups)
+        for count, batch_size, (backend, device), mode, lookup in settings:
+            setup = Setup("workbench", str(model.path), context, count, batch_size, backend, mode, device, lookup)
+            setups.append((model, setup))
+    return setups
+
+
 def run(arguments: Namespace) -> None:
-    tests, repeats = _tests(arguments), whole_number("-r", arguments.repetitions, 1)
+    tests = _tests(arguments)
+    repeats = whole_number("-r", arguments.repetitions, 1, MOST_REPEATS)
     check_peers(peers := list(dict.fromkeys(arguments.against)))
-    settings = list(
-        itertools.product(
-            [thread_count(threads) for threads in arguments.threads or [None]],
-            [whole_number("-b", size, 1) for size in arguments.batch_size or [DEFAULT_BATCH_SIZE]],
-            [one_of("--backend", name, BACKENDS) for name in arguments.backend or ["numba"]],
-            [one_of("--prefill", mode, MODES) for mode in arguments.prefill or ["batched"]],
-            arguments.device or ["auto"],
-            [name and one_of("--lookup", name, LOOKUPS) for name in arguments.lookup or [None]],
-        )
-    )
-    sources = itertools.product(arguments.model or [None], arguments.type or [None])
-    models, records = [load(load_file(source, weight_type)) for source, weight_type in sources], []
+    records = []
     try:
-        for model, setting in itertools.product(models, settings):
-            for timings in bench(
-                Setup("workbench", str(model.path), max(map(sum, tests)), *setting), tests, peers, repeats
-            ):
+        for model, setup in _setups(arguments, context=max(map(sum, tests))):
+            model.check_unchanged()  # its workers open the file by name
+            for timings in bench(setup, tests, peers, repeats):
                 records += [bench_output.record(timing, timings[0], model) for timing in timings]
     finally:  # a failure or Ctrl-C should not lose what was measured before it
-        if records:
-            sys.stdout.write(bench_output.formatted(records, arguments.output))
+        for stream, kind in ((sys.stdout, arguments.output), (sys.stderr, arguments.output_err)):
+            if records and kind:
+                stream.write(bench_output.formatted(records, kind))
 
 
 def add_commands(command: AddCommand) -> None:
     parser = command("bench", "Time prefill and decode, with llama-bench's flags and columns.")
-    parser.epilog = "Flags shown with LIST take a comma list and may be repeated. Every combination is run."
+    parser.epilog = (
+        "Flags shown with LIST take a comma list and may be repeated; numbers may be ranges: 1-4, 0-512+128, 1-64*2. "
+        "Every combination is run. llama-bench's other flags work where they ask for what the workbench does anyway."
+    )
 
-    def add_list(*flags: str, words: bool = False, help: str) -> None:
-        parser.add_argument(
-            *flags, type=_words if words else _counts, action="extend", default=[], metavar="LIST", help=help
-        )
+    def add_list(*flags: str, of: Callable[[str], list[Any]] = counts, help: str) -> None:
+        parser.add_argument(*flags, type=of, action="extend", default=[], metavar="LIST", help=help)
 
-    add_list("-m", "--model", words=True, help=MODEL_HELP)
-    add_list("--type", words=True, help="weight types (default: a GGUF file's own, otherwise f16)")
+    add_list("-m", "--model", of=words, help=MODEL_HELP)
+    add_list("-hf", "-hfr", "--hf-repo", of=words, help="GGUF repositories: owner/repo[:TYPE]")
+    add_list("-hff", "--hf-file", of=words, help="a file in each of them")
+    add_list("--type", of=words, help="weight types (default: a GGUF file's own, otherwise f16)")
     add_list("-p", "--n-prompt", help="tokens to prefill (default: 512)")
     add_list("-n", "--n-gen", help="tokens to decode (default: 128)")
     parser.add_argument(
@@ -83,12 +132,16 @@ def add_commands(command: AddCommand) -> None:
     )
     add_list("-d", "--n-depth", help="tokens in the cache beforehand (default: 0)")
     add_list("-b", "--batch-size", help=f"default: {DEFAULT_BATCH_SIZE}")
+    add_list("-ub", "--ubatch-size", help="the same; with both, the smaller counts")
     add_list("-t", "--threads", help="default: one per core")
-    add_list("--backend", words=True, help=f"{', '.join(BACKENDS)} (default: numba)")
-    add_list("--prefill", words=True, help=f"{', '.join(MODES)} (default: batched)")
-    add_list("--device", words=True, help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
-    add_list("--lookup", words=True, help=f"{', '.join(LOOKUPS)} (default: index)")
-    add_list("--against", words=True, help=f"peers to race: {', '.join(PEERS)}")
+    add_list("-ngl", "--n-gpu-layers", of=layer_counts, help="0: the CPU; all layers, such as 99: torch on a GPU")
+    add_list("--backend", of=words, help=f"{', '.join(BACKENDS)} (default: numba)")
+    add_list("--prefill", of=words, help=f"{', '.join(MODES)} (default: batched)")
+    add_list("--device", of=words, help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
+    add_list("--lookup", of=words, help=f"{', '.join(LOOKUPS)} (default: index)")
+    add_list("--against", of=words, help=f"peers to race: {', '.join(PEERS)}")
     parser.add_argument("-r", "--repetitions", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument("-o", "--output", choices=bench_output.FORMATS, default="md")
+    parser.add_argument("-oe", "--output-err", choices=bench_output.FORMATS, help="also print this form on stderr")
+    add_fixed_flags(parser)
     parser.set_defaults(run=run)

@@ -1,10 +1,14 @@
 """`generate`: text on stdout, timings on stderr."""
 
+import json
 import sys
-from argparse import BooleanOptionalAction, Namespace
+import warnings
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from workbench.backends.choice import BACKENDS
+from workbench.cli.conversation import Conversation
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
 from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
@@ -13,7 +17,10 @@ from workbench.engine.sampling import Sampler
 from workbench.engine.speculation import DRAFTS
 from workbench.errors import WorkbenchError
 from workbench.files import announce, read_text
+from workbench.model.model import Model
 from workbench.model.sources import load
+
+END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 
 
 def _timed(generation: Generation, arrivals: list[float]) -> Iterator[int]:
@@ -51,7 +58,29 @@ def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
     return _typed_turns()
 
 
+def _plain(model: Model, prompt: str, special: bool) -> str | list[int]:
+    if special:
+        return model.tokenizer.encode(prompt, special=True)
+    if spelled := model.tokenizer.spelled_control_token(prompt):
+        warnings.warn(
+            f"{spelled} in the prompt stays plain text. To make it a control token, add --special.", stacklevel=1
+        )
+    return prompt
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(options := json.loads(text), dict):
+            return options
+    except ValueError:
+        pass
+    raise ArgumentTypeError(
+        f'{text!r} is no JSON object, such as {{"enable_thinking": false}}; mind the shell\'s quotes'
+    )
+
+
 def _typed_turns() -> Iterator[str]:
+    announce(f"Type a message and Enter. {END_OF_INPUT} ends the chat.")
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
@@ -75,19 +104,21 @@ def _answer(generation: Generation, chat: bool) -> str:
 
 def generate(arguments: Namespace) -> None:
     sampler = Sampler(arguments.temp, arguments.top_k, arguments.top_p, arguments.seed)
-    chat = arguments.chat or arguments.system is not None
+    chat = arguments.chat or arguments.system is not None or arguments.chat_template_kwargs is not None
+    if chat and arguments.special:
+        raise WorkbenchError("--special is for a prompt that you format by hand. In a chat, the template does that.")
     prompts, model = _prompts(arguments, chat), load(arguments.model, arguments.type)
     settings = {"threads": arguments.threads, "device": arguments.device, "cuda_graphs": arguments.cuda_graphs}
     engine = Engine(model, arguments.backend, arguments.context, **settings)
     engine.decode(0)  # loads the kernels outside the clock
     engine.reset()
-    messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    conversation = Conversation(model.tokenizer, arguments.system, arguments.chat_template_kwargs or {})
     for prompt in prompts:
-        messages.append({"role": "user", "content": prompt})
-        tokens = model.tokenizer.encode_chat(messages) if chat else prompt
         generation = Generation(
             engine,
-            tokens,
+            conversation.ask(prompt, engine.context, arguments.keep)
+            if chat
+            else _plain(model, prompt, arguments.special),
             arguments.max_tokens,
             sampler,
             arguments.prefill,
@@ -96,7 +127,9 @@ def generate(arguments: Namespace) -> None:
             keep=arguments.keep,
             draft=arguments.draft,
         )
-        messages.append({"role": "assistant", "content": _answer(generation, chat)})
+        answer = _answer(generation, chat)
+        if chat:
+            conversation.answered(answer)
 
 
 def add_commands(command: AddCommand) -> None:
@@ -107,8 +140,15 @@ def add_commands(command: AddCommand) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", action="append", metavar="TEXT", help="with --chat, once for each turn")
     source.add_argument("-f", "--file", metavar="FILE", help="read the prompt from a file (default: standard input)")
-    add("--chat", action="store_true", help="use the model's chat template; in a terminal, talk until Ctrl-D")
+    add("--chat", action="store_true", help=f"use the model's chat template; in a terminal, talk until {END_OF_INPUT}")
     add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help='such as {"enable_thinking": false}; implies --chat',
+    )
+    add("--special", action="store_true", help="read control tokens, such as <|im_start|>, in a plain prompt")
     add("-n", "--max-tokens", type=int, default=128, metavar="N", help="default: 128")
     add("--temp", type=float, default=0.0, metavar="T", help="temperature (default: 0, which is greedy)")
     add("--top-k", type=int, default=0, metavar="K", help="default: 0, no limit")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from workbench.cli.options import AddCommand, add_run_options
+from workbench.cli.options import AddCommand, add_run_options, expanded
 from workbench.errors import WorkbenchError
 
 
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     from workbench.run.notebooks import find_lessons, share_out
     from workbench.run.runner import INDEX, run_lessons
 
-    lessons = share_out(find_lessons(arguments.lessons), dict(arguments.parameter), arguments.quick)
+    lessons = share_out(find_lessons(expanded(arguments.lessons)), dict(arguments.parameter), arguments.quick)
     outcomes = run_lessons(lessons, arguments.output, arguments.timeout)
     print(arguments.output / INDEX)
     if failed := [outcome.name for outcome in outcomes if outcome.failure]:

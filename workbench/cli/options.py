@@ -1,15 +1,50 @@
 """What the commands' parsers share."""
 
 import argparse
-from collections.abc import Callable
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
+from workbench.errors import WorkbenchError
 from workbench.model.sources import DEFAULT_MODEL
 from workbench.model.tensors import WEIGHT_TYPES
 
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
 MODEL_HELP = f"a .gguf file, a Hugging Face id or folder, owner/repo:Q8_0, or synth:SHAPE (default: {DEFAULT_MODEL})"
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse reads an unknown `-rtr` as `-r tr`, and then complains about -r. This names the flag that was typed."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._typed: Sequence[str] = [] if self._subparsers else args or []
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown and "jupyter_options" not in arguments:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        flags = [word for word in self._typed if re.fullmatch("-[a-z]{2,}", word)]
+        if lacking := [flag for flag in flags if flag not in self._option_string_actions]:
+            message = f"there is no flag {lacking[0]}. Leave it out."
+        super().error(message)
+
+
+def expanded(names: Iterable[str | Path]) -> list[str]:
+    """With wildcards replaced by what they match, which Windows' shells leave to the program."""
+    found = []
+    for name in map(str, names):
+        if os.path.lexists(name) or not re.search("[*?]", name):
+            found.append(name)
+        elif matches := sorted(glob.glob(name.replace("[", "[[]"))):
+            found += matches
+        else:
+            raise WorkbenchError(f"Nothing matches {name}. Check the folder that the command runs in.")
+    return found
 
 
 def add_type(parser: argparse.ArgumentParser, default: str | None) -> None:

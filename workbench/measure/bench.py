@@ -20,6 +20,7 @@ from workbench.measure.results import Row
 from workbench.measure.timing import LONG_SECONDS
 from workbench.model.model import Model
 from workbench.model.sources import load
+from workbench.signals import kill_tree
 
 # Peer -> (module, package).
 PEERS = {"llama.cpp": ("llama_cpp", "llama-cpp-python"), "transformers": ("transformers", "transformers")}
@@ -75,11 +76,12 @@ class _Worker:
         self.process: Any = stack.enter_context(
             subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=child_environment())
         )
-        stack.callback(self.process.kill)
+        stack.callback(kill_tree, self.process)
         self.setup = setup
 
     def wait_until_ready(self) -> None:
         self.about = self._reply()
+        self.pid = self.about.pop("pid")  # on Windows, a virtual environment's python.exe only launches the real one
 
     def _reply(self) -> dict[str, Any]:
         reply = json.loads(self.process.stdout.readline() or '{"error": "its process ended"}')
@@ -105,7 +107,7 @@ def _race(workers: list[_Worker], test: Test, repeats: int, say: Callable[[str],
     for worker in workers:
         if worker.setup.backend != "numba":  # a graph for each shape of step is captured on first use
             worker.seconds(test)
-    watch = LoadWatch(workers[0].setup.threads, [worker.process.pid for worker in workers])
+    watch = LoadWatch(workers[0].setup.threads, [worker.pid for worker in workers])
     timings = [Timing(worker.setup, test, seconds=[], **worker.about) for worker in workers]
     turns = list(zip(workers, timings, strict=True))
     for _ in range(repeats):
@@ -121,7 +123,7 @@ def bench(
 ) -> Iterator[list[Timing]]:
     """For each test: our timing, then each peer's. llama.cpp's is its better one, with or without flash attention."""
     check_peers(peers)
-    setups = [ours]
+    setups = [replace(ours, in_race=bool(peers))]
     for peer in peers:
         flash = (True, False) if peer == "llama.cpp" else (False,)
         setups += [
@@ -144,8 +146,9 @@ def race_rows(model: Model, threads: int, prompt: int, generated: int, peers: Se
     for peer in peers:
         if not installed(peer):
             print(f"{peer} is left out. To race it: pip install {PEERS[peer][1]}")
+    model.check_unchanged()
     ours = Setup("workbench", str(model.path), max(prompt, generated), threads, DEFAULT_BATCH_SIZE)
-    races = bench(ours, [Test(prompt, 0, 0), Test(0, generated, 0)], list(filter(installed, peers)), repeats, print)
+    races = bench(ours, [Test(prompt, 0, 0), Test(0, generated, 0)], list(filter(installed, peers)), repeats)
     weight_type = load(model.path).weight_type  # the file's own, which `model` may have converted
     return [
         Row(

@@ -81,6 +81,10 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "ratio_low": min(ratios),
         "ratio_high": max(ratios),
         "disturbed": timing.disturbed,
+        # Newer llama-bench has these in place of use_mmap and use_direct_io.
+        "load_mode": "mmap" if setup.name == "llama.cpp" else "none",
+        "lazy_mode": "auto" if setup.name == "llama.cpp" else "off",
+        "repack": setup.name == "llama.cpp" or (timing is ours and setup.backend == "numba"),
     }
 
 
@@ -109,5 +113,6 @@ def formatted(records: Sequence[Record], kind: str) -> str:
         return _markdown(records)
     if kind == "csv":  # llama-bench writes truth values as 0 and 1, and samples only to JSON
         plain = [{name: int(value) if isinstance(value, bool) else value for name, value in r.items()} for r in records]
-        return csv_text([name for name in records[0] if not name.startswith("samples_")], plain)
+        columns = [name for name in records[0] if not name.startswith("samples_")]
+        return csv_text(columns, plain, line_end="\n")  # standard output adds the \r on Windows
     return json.dumps(records, indent=2) + "\n" if kind == "json" else "".join(json.dumps(r) + "\n" for r in records)

@@ -54,7 +54,7 @@ class Entry:
         return ", ".join(name for name in CONDITIONS if getattr(self.row, name) != getattr(self.baseline, name))
 
 
-def _results_files(place: Path) -> list[Path]:
+def results_files(place: Path) -> list[Path]:
     """Of a run, a sweep or a lesson's output_dir. What `earlier/` holds is not this run's."""
     if place.is_file():
         return [place]
@@ -68,10 +68,11 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """Every readable results file under `places`, and a message for each that is not."""
     runs, problems = [], []
     places = list(dict.fromkeys(place.resolve() for place in places))
-    common = os.path.commonpath([place.parent for place in places])
+    on_one_drive = len({place.anchor for place in places}) == 1
+    common = os.path.commonpath([place.parent for place in places]) if on_one_drive else None
     for place in places:
         found = []
-        for file in (files := _results_files(place)):
+        for file in (files := results_files(place)):
             try:
                 found.append((file, read_results(file)))
             except WorkbenchError as error:
@@ -83,7 +84,8 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
             own = place
             if lessons.count(results.lesson) > 1:  # several runs of one lesson need a label each
                 own = file.with_suffix("") if file.parent == place else file.parent
-            runs.append((own.relative_to(common).as_posix(), results))
+            label = (own.relative_to(common) if common else own).as_posix()
+            runs.append((label.encode(errors="backslashreplace").decode(), results))  # a name need not be UTF-8
     return runs, problems
 
 

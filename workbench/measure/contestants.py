@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from workbench.backends.numba import choose
+from workbench.backends.numba.backend import NumbaBackend
 from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError
 from workbench.measure.machine import describe_machine
@@ -35,6 +36,7 @@ class Setup:
     device: str = "auto"
     lookup: str | None = None
     flash_attention: bool = True
+    in_race: bool = False
 
 
 class Contestant(Protocol):
@@ -62,6 +64,8 @@ class Ours:
                 lookup=setup.lookup,
             ),
         )
+        if setup.in_race and isinstance(backend := self.engine._backend, NumbaBackend):
+            backend.free_cores = None  # all get the same threads, and a peer's turn is no sign of a busy machine
         self.version, self.features = (
             __version__,
             f"{choose.chosen.name} kernels" if choose.chosen else f"torch on {self.engine.device}",
@@ -141,7 +145,8 @@ def serve(setup: Setup, reply: Any) -> None:
     """Answer each line [prompt, generated, depth] on stdin with its seconds. All contestants draw the same tokens."""
     contestant: Contestant = CONTESTANTS[setup.name](setup)
     tokens = np.random.default_rng(0).integers(load(setup.path).config.vocab_size, size=setup.context).tolist()
-    reply({"version": contestant.version, "features": contestant.features, "gpu": describe_machine()["gpu"]})
+    gpu = describe_machine()["gpu"]
+    reply({"version": contestant.version, "features": contestant.features, "gpu": gpu, "pid": os.getpid()})
     held = 0
     for line in sys.stdin:
         prompt, generated, depth = json.loads(line)
@@ -168,3 +173,5 @@ if __name__ == "__main__":
         serve(Setup(**json.loads(sys.argv[1])), send)
     except (WorkbenchError, ValueError, RuntimeError) as error:
         send({"error": str(error)})
+    except KeyboardInterrupt:  # a terminal sends Ctrl-C here too, and the parent reports it
+        sys.exit(130)

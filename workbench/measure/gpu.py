@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import workbench.backends.torch  # noqa: F401  (without torch, it says what to do)
+
+# isort: split
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -17,15 +17,17 @@ import torch
 from workbench.backends.torch.backend import PRECISION
 from workbench.backends.torch.devices import resolve_device
 from workbench.engine.engine import Engine
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, whole_number
 from workbench.files import PACKAGE, announce
 from workbench.measure import gpu
 from workbench.measure.arms import conditions, decode_greedily
 from workbench.measure.machine import describe_machine
 from workbench.measure.results import Results, Row, now, one, write_json
-from workbench.measure.timing import Arm, interleave, speedup
+from workbench.measure.timing import MOST_REPEATS, Arm, interleave, speedup
 from workbench.measure.transformers_twin import transformers_twin
-from workbench.model.sources import load
+from workbench.model.sources import load, stamp
+from workbench.outputs import check_inputs_are_safe
+from workbench.signals import exit_status, terminate_as_interrupt
 
 NAME = "gpu_check"
 CUDA_TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
@@ -84,6 +86,8 @@ def check(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "torch on CPU"
     path = arguments.output or Path("data", "recorded", re.sub(r"\W+", "-", card.lower()) + ".json")
+    check_inputs_are_safe([path], [arguments.model, *(name for name, _, _ in stamp(arguments.model))])
+    whole_number("--repeats", arguments.repeats, 1, MOST_REPEATS)
     tests = subprocess.run(CUDA_TESTS, cwd=PACKAGE.parent, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     announce(tests.stdout)
     parameters = {name: value for name, value in vars(arguments).items() if name != "output"}
@@ -107,6 +111,9 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("-o", "--output", type=Path, help="default: data/recorded/CARD.json")
     try:
-        sys.exit(check(parser.parse_args()))
+        with terminate_as_interrupt():
+            sys.exit(check(parser.parse_args()))
+    except KeyboardInterrupt as interrupt:
+        sys.exit(exit_status(interrupt))
     except WorkbenchError as error:
         sys.exit(f"error: {error}")

@@ -31,6 +31,13 @@ def _gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch and torch.cuda.is_initialized() else None
 
 
+def _load() -> float | None:
+    try:
+        return round(psutil.getloadavg()[0], 2)
+    except (OSError, RuntimeError):  # Windows, where its performance counters are off
+        return None
+
+
 def describe_machine() -> dict[str, Any]:
     """Hardware, versions and load. It names no host and no user, so results can be passed around."""
     return {
@@ -40,7 +47,7 @@ def describe_machine() -> dict[str, Any]:
         "memory_bytes": hardware.memory_bytes(),
         "system": f"{platform.system()} {platform.machine()}",
         "kernels": choose.chosen.name if choose.chosen else None,
-        "load": round(psutil.getloadavg()[0], 2),
+        "load": _load(),
         "versions": {"workbench": __version__, "python": platform.python_version()}
         | {p: _version(p) for p in PACKAGES},
     }

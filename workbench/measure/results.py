@@ -1,9 +1,11 @@
 """The tidy rows that every lesson writes, and the files that hold them. `docs/results.md` is the format's contract."""
 
+import contextlib
 import csv
 import io
 import json
 import statistics
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
@@ -12,10 +14,14 @@ from types import GenericAlias
 from typing import Any
 
 from workbench.errors import WorkbenchError, one_of, real_number
-from workbench.files import write_text
+from workbench.files import FileInUse, announce, write_text
 
 FORMAT = 1
 ORIGINS = ("measured", "recorded", "published", "estimated")
+# Without a byte-order mark, Excel reads the local code page. Elsewhere, programs would take it for part of a name.
+CSV_MARK = "\ufeff" if sys.platform == "win32" else ""
+
+_spare_tables: set[Path] = set()
 
 
 def _check_types(record: Any) -> None:
@@ -114,13 +120,30 @@ def _cell(value: Any) -> Any:
     return "'" + value if risky else value
 
 
-def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]]) -> str:
+def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end: str = "\r\n") -> str:
     """CSV that is safe to open in a spreadsheet."""
     text = io.StringIO()
-    writer = csv.writer(text)
+    writer = csv.writer(text, lineterminator=line_end)
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
     return text.getvalue()
+
+
+def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any]]) -> None:
+    """While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing."""
+    text = CSV_MARK + csv_text(columns, records)
+    try:
+        write_text(path, text)
+    except FileInUse as error:
+        write_text(spare := path.with_suffix(".new.csv"), text)
+        if spare not in _spare_tables:
+            announce(f"warning: {error} Until then, the current table is in {spare}.")
+        _spare_tables.add(spare)
+    else:
+        if (spare := path.with_suffix(".new.csv")) in _spare_tables:
+            with contextlib.suppress(OSError):
+                spare.unlink()
+                _spare_tables.remove(spare)
 
 
 ROW_COLUMNS = [*(column.name for column in fields(Row)), "median", "low", "high"]
@@ -132,7 +155,7 @@ def row_record(row: Row) -> dict[str, Any]:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_text(path, csv_text(ROW_COLUMNS, map(row_record, rows)))
+    write_csv(path, ROW_COLUMNS, map(row_record, rows))
 
 
 def write_json(path: Path, results: Results) -> None:

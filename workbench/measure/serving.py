@@ -12,6 +12,7 @@ from workbench.engine.engine import Engine
 from workbench.engine.generation import Generation
 from workbench.engine.sampling import Sampler
 from workbench.engine.step import Step
+from workbench.files import announce
 from workbench.measure.arms import conditions
 from workbench.measure.machine import LoadWatch
 from workbench.measure.results import Row
@@ -92,7 +93,9 @@ def play_in_turns(
         for (policy, budget), own in turns:
             own.append(play(engine, arrivals, policy, budget))
             if sum(map(len, traces)) == 1:
-                print(f"This will take about {sum(s for _, s in own[0].steps) * (len(arms) * repeats - 1):.0f} s more.")
+                announce(
+                    f"This will take about {sum(s for _, s in own[0].steps) * (len(arms) * repeats - 1):.0f} s more."
+                )
         turns.reverse()
     disturbed, rows = watch.disturbed(), []
     for (policy, budget), own in zip(arms, traces, strict=True):

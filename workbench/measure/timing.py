@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.errors import whole_number
+from workbench.files import announce
 from workbench.measure.machine import LoadWatch
 from workbench.measure.results import Row, one
 
+MOST_REPEATS = 10_000
 LONG_SECONDS = 5  # a measurement that takes longer says so first
 
 
@@ -43,9 +45,9 @@ def _seconds(arm: Arm, work: Callable[[], object]) -> float:
             gc.enable()
 
 
-def interleave(arms: Sequence[Arm], repeats: int, say: Callable[[str], object] = print) -> list[Row]:
+def interleave(arms: Sequence[Arm], repeats: int, say: Callable[[str], object] = announce) -> list[Row]:
     """Time every arm once a round, so that a slow spell of the machine hits them all. Rows are in tok/s."""
-    repeats = whole_number("repeats", repeats, 1)
+    repeats = whole_number("repeats", repeats, 1, MOST_REPEATS)
     expected = repeats * sum(_seconds(arm, arm.warm_up or arm.run) / arm.warm_up_share for arm in arms)
     if expected > LONG_SECONDS:
         say(f"Timing {len(arms)} arms, {repeats} rounds. This will take about {expected:.0f} s.")

@@ -7,7 +7,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import announce, write_bytes, write_text
 from workbench.measure import comparison
 from workbench.measure.comparison import Entry, Run
-from workbench.measure.results import ROW_COLUMNS, Chart, csv_text, row_record
+from workbench.measure.results import ROW_COLUMNS, Chart, row_record, write_csv
 from workbench.run.folder import locked, make_room
 from workbench.run.report import TEMPLATES
 from workbench.teach import style
@@ -25,7 +25,7 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
             write_bytes(folder / "charts" / f"{charts[-1].stem}.{kind}", style.render(figure, kind))
     entries = [entry for group in groups.values() for entry in group]
     records = (comparison.entry_record(entry) | row_record(entry.row) for entry in entries)
-    write_text(folder / "comparison.csv", csv_text(comparison.COLUMNS + ROW_COLUMNS, records))
+    write_csv(folder / "comparison.csv", comparison.COLUMNS + ROW_COLUMNS, records)
     page = TEMPLATES.get_template("comparison.html").render(runs=runs, problems=problems, shown=charts)
     write_text(folder / "index.html", page)
     return entries
@@ -41,5 +41,5 @@ def compare_folders(places: Sequence[Path], folder: Path) -> list[Entry]:
     if not runs:
         raise WorkbenchError("There is nothing to compare. Name folders that `workbench run` or a lesson wrote.")
     with locked(folder):
-        make_room(folder, NAMES)
+        make_room(folder, NAMES, [*places, *(file for place in places for file in comparison.results_files(place))])
         return write_comparison(runs, problems, folder)

@@ -3,19 +3,26 @@
 import copy
 import logging
 import math
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import papermill
+import zmq
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from workbench.run.kernel import KERNEL_NAME, kernel_home
 from workbench.run.notebooks import read_notebook
+from workbench.signals import kill_tree
+
+LONGEST_SOCKET_FOLDER = 95  # bytes; a socket's whole path may have 103 on macOS
 
 
 def _place(count: int, source: str) -> str:
@@ -49,12 +56,49 @@ def _reason(error: Exception, timeout: float) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _private_transport(home: Path) -> dict[str, str]:
+    """A socket file in a private folder, which no other user can reach; or else loopback, encrypted if Jupyter can."""
+    if sys.platform != "win32" and len(os.fsencode(home)) <= LONGEST_SOCKET_FOLDER:
+        return {"transport": "ipc", "ip": str(home / "k")}
+    can_encrypt = hasattr(AsyncKernelManager, "transport_encryption") and zmq.has("curve")
+    return {"transport_encryption": "auto"} if can_encrypt else {}
+
+
+@contextmanager
+def _kernel_manager(env: dict[str, str] | None) -> Iterator[type]:
+    """The class that starts our kernel. However the block ends, no kernel outlives it."""
+    started: list[AsyncKernelManager] = []
+    with kernel_home() as home:
+        private = _private_transport(home)
+
+        class Manager(AsyncKernelManager):
+            def __init__(self, **options: Any) -> None:
+                specs = KernelSpecManager(kernel_dirs=[str(home / "kernels")])
+                super().__init__(kernel_spec_manager=specs, connection_file=str(home / "k.json"), **private, **options)
+                started.append(self)
+
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+                await super().start_kernel(**options, env=env or dict(os.environ))
+
+        try:
+            yield Manager
+        finally:
+            for manager in started:  # papermill cleans up only once the kernel has answered
+                if process := getattr(manager.provisioner, "process", None):
+                    kill_tree(process)
+
+
 def execute(
-    path: Path, parameters: dict[str, Any], timeout: float, folder: str | None = None, **client_options: Any
+    path: Path,
+    parameters: dict[str, Any],
+    timeout: float,
+    folder: str | None = None,
+    env: dict[str, str] | None = None,
+    **client_options: Any,
 ) -> Execution:
     """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on.
 
-    `folder` is the kernel's working folder, if it is not to be ours.
+    `folder` is the kernel's working folder and `env` its environment, if they are not to be ours.
     """
     run, start = Execution(read_notebook(path)), time.monotonic()
     for cell in run.notebook.cells:  # a cell that is never reached must not show an earlier run's output
@@ -62,15 +106,7 @@ def execute(
             cell.outputs, cell.execution_count = [], None
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # it would repeat what `failure` says
     try:
-        with kernel_home() as home:
-
-            class Manager(AsyncKernelManager):
-                def __init__(self, **options: Any) -> None:
-                    specs = KernelSpecManager(kernel_dirs=[str(home / "kernels")])
-                    # A socket file in a private folder needs no port, and no other user can reach it.
-                    private = {} if sys.platform == "win32" else {"transport": "ipc", "ip": str(home / "k")}
-                    super().__init__(kernel_spec_manager=specs, **private, **options)
-
+        with _kernel_manager(env) as manager:
             papermill.execute_notebook(
                 copy.deepcopy(run.notebook),
                 None,
@@ -81,7 +117,7 @@ def execute(
                 coalesce_streams=True,
                 stderr_file=sys.stderr,
                 resources={"metadata": {"path": folder}},
-                kernel_manager_class=Manager,
+                kernel_manager_class=manager,
                 shutdown_kernel="immediate",
                 timeout_func=lambda _cell: max(1, math.ceil(start + timeout - time.monotonic())),
                 on_notebook_start=run.on_notebook_start,

@@ -1,7 +1,8 @@
 """An output folder belongs to one run at a time, and shows only that run's results."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -10,7 +11,8 @@ from tempfile import mkdtemp
 from filelock import FileLock, Timeout
 
 from workbench.errors import WorkbenchError
-from workbench.files import announce, write_text
+from workbench.files import announce, move, write_text
+from workbench.outputs import check_inputs_are_safe
 
 MANIFEST = ".workbench-run.json"  # the names that the last run wrote
 EARLIER = "earlier"
@@ -42,13 +44,18 @@ def _last_runs_names(folder: Path) -> list[str]:
         return []
 
 
-def make_room(folder: Path, names: list[str]) -> None:
-    """Move the last run, and whatever else has one of these names, into `earlier/`. Nothing is deleted."""
-    taken = [*names, *_last_runs_names(folder)]
-    if old := [path for path in folder.iterdir() if path.name in taken and path.name != EARLIER]:
+def make_room(folder: Path, names: list[str], inputs: Iterable[str | Path] = ()) -> None:
+    """Move the last run, and whatever else has one of these names, into `earlier/`. Nothing is deleted.
+
+    If that would take one of the command's `inputs`, or the folder that it runs in, nothing is moved.
+    """
+    present = {path.name for path in folder.iterdir()}
+    last = [name for name in _last_runs_names(folder) if isinstance(name, str) and name in present and name != EARLIER]
+    if old := [folder / name for name in dict.fromkeys([*names, *last]) if os.path.lexists(folder / name)]:
+        check_inputs_are_safe(old, [*inputs, Path.cwd()])
         (folder / EARLIER).mkdir(exist_ok=True)
         archive = Path(mkdtemp(prefix=datetime.now().strftime("%Y-%m-%d-%H%M%S-"), dir=folder / EARLIER))
-        for path in old:
-            path.rename(archive / path.name)
+        for path in filter(os.path.lexists, old):  # where the disk ignores capitals, two names may be one file
+            move(path, archive / path.name)
         announce(f"Moved earlier results to {archive}.")
     write_text(folder / MANIFEST, json.dumps(names))

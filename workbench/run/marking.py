@@ -44,7 +44,7 @@ def mark(path: Path, timeout: float) -> list[Mark]:
     """Run with quick sizes in a scratch folder, past any error. Saved outputs count for nothing."""
     try:
         expected = _expected(read_notebook(path))
-        with TemporaryDirectory(prefix="workbench-check-") as scratch:
+        with TemporaryDirectory(prefix="workbench-check-", ignore_cleanup_errors=True) as scratch:
             run = execute(path, {"quick": True}, timeout, folder=scratch, allow_errors=True)
     except WorkbenchError as error:
         return [Mark(str(path), "", "not run", str(error))]

@@ -1,14 +1,15 @@
 """Find lessons, and read the parameters that they take."""
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
-from workbench.errors import WorkbenchError
-from workbench.files import shipped
+from workbench.errors import WorkbenchError, whole_number
+from workbench.files import read_text, shipped
+from workbench.measure.timing import MOST_REPEATS
 from workbench.teach.parameters import assignments, check_names, from_text, split_list
 
 
@@ -42,8 +43,9 @@ def find_lessons(names: Sequence[str]) -> list[Path]:
 
 
 def read_notebook(path: Path) -> Any:
+    text = read_text(str(path))
     try:
-        notebook = nbformat.read(path, as_version=4)
+        notebook = nbformat.reads(text, as_version=4)
         nbformat.validate(notebook, relax_add_props=True)
     except Exception as error:  # nbformat has no common base for its errors
         reason = str(error).partition("\n")[0]
@@ -73,6 +75,13 @@ def defaults(path: Path) -> dict[str, Any]:
         ) from error
 
 
+def named_files(parameters: dict[str, Any]) -> list[str]:
+    """The values that could name a file which the notebook reads."""
+    values = [value for name, value in parameters.items() if name != "output_dir"]
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in items if isinstance(item, str)]
+
+
 def typed(text: str, default: Any) -> Any:
     """Text from the command line, as the kind of value that the parameter's default is."""
     if isinstance(default, str):
@@ -80,14 +89,24 @@ def typed(text: str, default: Any) -> Any:
     return [from_text(item) for item in split_list(text)] if isinstance(default, list | tuple) else from_text(text)
 
 
-def share_out(paths: Iterable[Path], given: dict[str, str], quick: bool = False) -> dict[Path, dict[str, Any]]:
-    """For each lesson, those of the given parameters that it has. One that no lesson has is an error."""
-    known = {path: defaults(path) for path in paths}
-    check_names(given, {name for own in known.values() for name in own})
-    if "output_dir" in given:
+def check_given(names: Collection[str], known: Iterable[dict[str, Any]]) -> None:
+    """`known` are the defaults of the chosen lessons. A name that none of them has is an error."""
+    check_names(names, {name for own in known for name in own})
+    if "output_dir" in names:
         raise WorkbenchError("Each lesson gets its own output_dir inside the run's folder. Name that folder with -o.")
+
+
+def own_parameters(given: dict[str, str], known: dict[str, Any], quick: bool) -> dict[str, Any]:
+    """Those of the given parameters that a lesson with the defaults `known` has."""
     given = {"quick": "true"} | given if quick else given
-    return {
-        path: {name: typed(text, own[name]) for name, text in given.items() if name in own}
-        for path, own in known.items()
-    }
+    own = {name: typed(text, known[name]) for name, text in given.items() if name in known}
+    if isinstance(own.get("repeats"), int) and own["repeats"] > MOST_REPEATS:  # say so before any kernel starts
+        whole_number("repeats", own["repeats"], 1, MOST_REPEATS)
+    return own
+
+
+def share_out(paths: Iterable[Path], given: dict[str, str], quick: bool = False) -> dict[Path, dict[str, Any]]:
+    """For each lesson, those of the given parameters that it has."""
+    known = {path: defaults(path) for path in paths}
+    check_given(given, known.values())
+    return {path: own_parameters(given, own, quick) for path, own in known.items()}

@@ -1,18 +1,22 @@
 """What a sweep is to run: from flags or a TOML file to a list of points."""
 
+import functools
 import hashlib
 import itertools
 import json
+import math
 import os
 import tomllib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files import read_text
-from workbench.run.notebooks import find_lessons, share_out
+from workbench.files import Stamp, read_text
+from workbench.model.sources import stamp
+from workbench.run.notebooks import check_given, defaults, find_lessons, own_parameters
 from workbench.teach.parameters import split_list
+
+MOST_POINTS = 10_000
 
 
 @dataclass
@@ -33,17 +37,38 @@ class Point:
     notebook: str
     parameters: dict[str, Any]
     coordinates: dict[str, str]  # its place in the grid
+    model: str = ""  # given, or the notebook's own
+    model_stamp: Stamp = ()  # its files when the sweep was planned
 
     @property
     def label(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.coordinates.items()) or "defaults"
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        """Changes with the notebook, the parameters and the model's file, so that nothing stale is resumed."""
+        """Changes with the notebook, the parameters and the model's files, so that nothing stale is resumed."""
+        files = [(os.path.basename(path), size, changed) for path, size, changed in self.model_stamp]
+        return self.first_name if self._is_one_given_file or not files else self._name(files)
+
+    @property
+    def first_name(self) -> str:
+        """Its name in release 0.1, which saw a change only in a model that is one file, named by a parameter."""
+        return self._name(self._given_file())
+
+    @property
+    def model_changed(self) -> bool:
+        return stamp(self.model) != self.model_stamp if self.model else False
+
+    @property
+    def _is_one_given_file(self) -> bool:
+        return len(self.model_stamp) == 1 and self._given_file() is not None
+
+    def _given_file(self) -> tuple[int, float] | None:
         model = str(self.parameters.get("model"))
-        file = (os.path.getsize(model), os.path.getmtime(model)) if os.path.isfile(model) else None
-        content = json.dumps([self.notebook, self.parameters, file], sort_keys=True)
+        return (os.path.getsize(model), os.path.getmtime(model)) if os.path.isfile(model) else None
+
+    def _name(self, model_files: object) -> str:
+        content = json.dumps([self.notebook, self.parameters, model_files], sort_keys=True)
         return f"{self.lesson}-{hashlib.sha256(content.encode()).hexdigest()[:10]}"
 
 
@@ -96,11 +121,19 @@ def points(plan: Plan) -> list[Point]:
     for name, values in plan.grid.items():
         if not values or name in plan.parameters:
             raise WorkbenchError(f"The grid's {name} needs at least one value, and must not be a fixed parameter too.")
-    paths, found = find_lessons(plan.lessons), {}
-    for chosen in itertools.product(*plan.grid.values()):
-        place = dict(zip(plan.grid, chosen, strict=True))
-        for path, parameters in share_out(paths, plan.parameters | place, plan.quick).items():
-            own = {name: value for name, value in place.items() if name in parameters}
-            point = Point(path.stem, Path(path).read_text("utf-8"), parameters, own)
+    known = {path: defaults(path) for path in find_lessons(plan.lessons)}
+    check_given([*plan.parameters, *plan.grid], known.values())
+    grids = {path: {name: values for name, values in plan.grid.items() if name in own} for path, own in known.items()}
+    if (total := sum(math.prod(map(len, grid.values())) for grid in grids.values())) > MOST_POINTS:
+        raise WorkbenchError(f"The grid has {total:,} points, and the limit is {MOST_POINTS:,}. Shorten its lists.")
+    stamp_once = functools.cache(stamp)
+    found = {}
+    for path, grid in grids.items():
+        notebook = read_text(str(path))
+        for chosen in itertools.product(*grid.values()):
+            place = dict(zip(grid, chosen, strict=True))
+            parameters = own_parameters(plan.parameters | place, known[path], plan.quick)
+            model = str((known[path] | parameters).get("model") or "")
+            point = Point(path.stem, notebook, parameters, place, model, stamp_once(model) if model else ())
             found[point.name] = point
     return list(found.values())

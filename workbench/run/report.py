@@ -40,6 +40,7 @@ def _for_reading(notebook: Any) -> Any:
     """Without a kernel a widget is an empty box, so a note takes its place."""
     notebook = copy.deepcopy(notebook)
     notebook.metadata.pop("widgets", None)
+    notebook.cells = [cell for cell in notebook.cells if "colab" not in cell.metadata.get("tags", [])]
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
             if WIDGET in output.get("data", {}):

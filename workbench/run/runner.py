@@ -12,18 +12,18 @@ from workbench.measure.results import read_results, write_rows
 from workbench.run import report
 from workbench.run.execute import execute
 from workbench.run.folder import EARLIER, locked, make_room
-from workbench.run.notebooks import course_pages, defaults, title
+from workbench.run.notebooks import course_pages, defaults, named_files, title
 
 INDEX, ALL_ROWS = "index.html", "results.csv"
 
 
 def run_lesson(
-    path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = ()
+    path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = (), **options: Any
 ) -> report.Outcome:
     """Run one lesson into `folder`. If it fails, what it made until then stays."""
     if "output_dir" in defaults(path):
         parameters = parameters | {"output_dir": str(folder.resolve())}
-    run = execute(path, parameters, timeout)
+    run = execute(path, parameters, timeout, **options)
     outcome = report.Outcome(path.stem, title(run.notebook), run.seconds, run.failure)
     try:
         outcome.results = [
@@ -42,10 +42,11 @@ def run_lessons(lessons: dict[Path, dict[str, Any]], folder: Path, timeout: floa
     timeout = real_number("--timeout", timeout, 1)
     if clash := [path for path in lessons if path.stem in (EARLIER, INDEX, ALL_ROWS)]:
         raise WorkbenchError(f"The output folder uses the name {clash[0].stem!r} itself. Rename {clash[0]}.")
+    inputs = [name for path, given in lessons.items() for name in (str(path), *named_files(defaults(path) | given))]
     outcomes: list[report.Outcome] = []
     with locked(folder):
         names = [path.stem for path in lessons]
-        make_room(folder, [INDEX, ALL_ROWS, *report.PAGES.values(), *names])
+        make_room(folder, [INDEX, ALL_ROWS, *report.PAGES.values(), *names], inputs)
         for page in course_pages():
             write_text(folder / report.PAGES[page.name], report.course_page(page, names))
         for path, parameters in lessons.items():

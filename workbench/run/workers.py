@@ -1,5 +1,6 @@
 """Run a sweep's points here or on Dask. A point's files come back as bytes, so no disk is shared."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -22,17 +23,28 @@ class Made:
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def run_point(point: Point, timeout: float) -> Made:
-    with _one_point, TemporaryDirectory(prefix="workbench-point-") as scratch:
+def run_point(point: Point, timeout: float, **options: Any) -> Made:
+    with _one_point, TemporaryDirectory(prefix="workbench-point-", ignore_cleanup_errors=True) as scratch:
         notebook, folder = Path(scratch, f"{point.lesson}.ipynb"), Path(scratch, "out")
         write_text(notebook, point.notebook)
-        failure = run_lesson(notebook, point.parameters, folder, timeout).failure
+        failure = run_lesson(notebook, point.parameters, folder, timeout, **options).failure
         return Made(failure, {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()})
 
 
 def run_here(points: Sequence[Point], timeout: float) -> Iterator[tuple[Point, Made]]:
     for point in points:
         yield point, run_point(point, timeout)
+
+
+def _run_on_worker(point: Point, timeout: float) -> Made:
+    """Dask starts its workers with one thread and an eager malloc. A kernel that inherited those would time them."""
+    import dask
+
+    imposed = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    environment = {
+        name: value for name, value in os.environ.items() if name not in imposed or value != str(imposed[name])
+    }
+    return run_point(point, timeout, env=environment)
 
 
 def _connect(address: str) -> Any:
@@ -60,7 +72,7 @@ def run_on_dask(points: Sequence[Point], timeout: float, address: str) -> Iterat
             said = not workers
             while waiting and len(out) < workers:
                 point = waiting.pop(0)
-                out[client.submit(run_point, point, timeout, pure=False)] = point
+                out[client.submit(_run_on_worker, point, timeout, pure=False)] = point
             for future in [future for future in out if future.done()]:
                 try:
                     made = future.result(timeout=30)
