@@ -2,6 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# The pinned versions have no wheels for every Mac, so there pip chooses.
+PINS := $(if $(filter Linux,$(shell uname -s)),-c constraints.txt)
+NEW_ENOUGH := import sys; sys.version_info >= (3, 11) or sys.exit("The workbench needs Python 3.11 or later, and this is \
+	%d.%d. Install a newer one, and name it: make PYTHON=python3.12" % sys.version_info[:2])
 
 .PHONY: lab run test test-gpu lint
 
@@ -24,6 +28,6 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 $(READY): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	@$(BIN)/python -c '$(NEW_ENOUGH)' 2>/dev/null || { $(PYTHON) -c '$(NEW_ENOUGH)' && $(PYTHON) -m venv --clear .venv; }
+	$(BIN)/python -m pip install --quiet $(PINS) -e '.[dev]'
 	touch $@

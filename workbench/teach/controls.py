@@ -56,6 +56,8 @@ class View:
         self.status.value = "<i>Working…</i>"
         try:
             work()
+        except KeyboardInterrupt:
+            self.status.value = "<i>Interrupted.</i>"
         except Exception as error:
             guard.note(error)
             message = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"

@@ -1,38 +1,37 @@
 """What every notebook starts with: its parameters checked, its model loaded once, its results kept."""
 
 import functools
-import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from IPython import get_ipython
-from IPython.display import Image, display
+from IPython.display import display
 from matplotlib.figure import Figure
 
 from workbench.backends.numba.threads import thread_count
 from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError, whole_number
-from workbench.files import shipped, write_bytes
+from workbench.files import Stamp, shipped, write_bytes
 from workbench.measure.machine import describe_machine, machine_text
 from workbench.measure.results import Chart, Results, Row, now, write_results
-from workbench.measure.timing import Arm, interleave
+from workbench.measure.timing import MOST_REPEATS, Arm, interleave
 from workbench.model.model import Model
-from workbench.model.sources import load
+from workbench.model.sources import load, stamp
 from workbench.model.synth import NGRAM_SHAPE
 from workbench.teach import guard, style, views
 from workbench.teach.parameters import from_text, injected_names, name_list, size_list
 
 
 @functools.lru_cache(maxsize=3)
-def _load(source: str, weight_type: str | None, _changed_at: float) -> Model:
+def _load(source: str, weight_type: str | None, _stamp: Stamp) -> Model:
     return load(source, weight_type)
 
 
 def load_once(source: str, weight_type: str | None) -> Model:
     """Running a cell again does not load its model again, unless the file has changed."""
-    return _load(source, weight_type, os.path.getmtime(source) if os.path.exists(source) else 0.0)
+    return _load(source, weight_type, stamp(source))
 
 
 def prompt_text(name: str) -> str:
@@ -65,7 +64,7 @@ class Lesson:
         self.folder = Path(str(output_dir)).expanduser()
         parameters = {"model": self.source, "weight_type": weight_type, "threads": self.threads, "seed": self.seed}
         self.results = Results(name, now(), parameters | {"quick": bool(self.quick)}, describe_machine())
-        self.repeats = self.size("repeats", repeats, quick=2)
+        self.repeats = self.size("repeats", whole_number("repeats", repeats, 1, MOST_REPEATS), quick=2)
         self._save()
 
     def size(self, name: str, value: Any, quick: int, low: int = 1) -> int:
@@ -133,7 +132,8 @@ class Lesson:
             write_bytes(self.folder / f"{chart.stem}.{kind}", image)
         self.results.charts = list(({c.stem: c for c in self.results.charts} | {chart.stem: chart}).values())
         self._save()
-        display(Image(images["png"], width=style.SHOWN_WIDTH, alt=chart.title))
+        data, metadata = style.png_output(images["png"], chart.title)
+        display(data, metadata=metadata, raw=True)
 
     def finish(self, takeaway: str) -> None:
         """Show the takeaway, and mark the results as complete."""

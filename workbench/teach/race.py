@@ -15,7 +15,7 @@ from workbench.engine.prefill import MODES
 from workbench.errors import WorkbenchError
 from workbench.measure.arms import conditions
 from workbench.measure.results import Row
-from workbench.teach import controls, guard, style, views
+from workbench.teach import colab, controls, guard, style, views
 from workbench.teach.lesson import Lesson, load_once
 from workbench.teach.pool_view import pool
 
@@ -148,13 +148,16 @@ class Playground:
         self._race()
 
     def start(self) -> None:
-        if not self._thread.is_alive():
-            self._stop.clear()
-            self.start_button.disabled, self.stop_button.disabled = True, False
-            self._thread = threading.Thread(target=self._race_in_thread, daemon=True)
+        if self._thread.is_alive():
+            return
+        self._stop.clear()
+        self.start_button.disabled, self.stop_button.disabled = True, False
+        # Colab shows no update that a thread makes. A headless run could end before the thread, and lose its errors.
+        if colab.in_colab() or guard.headless():
+            self._race_and_reset()
+        else:
+            self._thread = threading.Thread(target=self._race_and_reset, daemon=True)
             self._thread.start()
-            if guard.headless():  # the notebook could end before the thread does, and its errors be lost
-                self.finish()
 
     def finish(self, stop: bool = False) -> None:
         if stop:
@@ -162,9 +165,11 @@ class Playground:
         if self._thread.is_alive():
             self._thread.join()
 
-    def _race_in_thread(self) -> None:
-        self.view.attempt(self._race)
-        self.start_button.disabled, self.stop_button.disabled = False, True
+    def _race_and_reset(self) -> None:
+        try:
+            self.view.attempt(self._race)
+        finally:
+            self.start_button.disabled, self.stop_button.disabled = False, True
 
     def _race(self) -> None:
         self.lanes, prompt, tokens = self._lanes(), self.prompt.value, self.tokens.value
@@ -177,3 +182,5 @@ class Playground:
 
     def _redraw(self) -> None:
         self.view.show(draw(self.lanes))
+        if colab.in_colab() and colab.click_is_waiting(self.stop_button):  # its handler cannot run during the race
+            self._stop.set()

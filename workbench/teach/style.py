@@ -1,5 +1,6 @@
 """One look for all charts. Figures are made without pyplot, so none lingers after its cell runs again."""
 
+import base64
 import io
 import textwrap
 import zlib
@@ -7,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import matplotlib
-from IPython.display import Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -91,6 +91,11 @@ def colour(arm: str) -> str:
     return PHASES.get(arm) or next((PHASES[w] for w in words if w in PHASES), others[zlib.crc32(arm.encode()) % 3])
 
 
+def png_output(png: bytes, description: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An image as Jupyter's (data, metadata). IPython's own Image takes no `alt` in the version that Colab has."""
+    return {"image/png": base64.b64encode(png).decode()}, {"image/png": {"width": SHOWN_WIDTH, "alt": description}}
+
+
 class Canvas(Figure):
     """A figure that knows the rows behind it, and shows itself in a notebook."""
 
@@ -98,7 +103,7 @@ class Canvas(Figure):
     rows: list[Row]
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        return Image(render(self), width=SHOWN_WIDTH, alt=self.heading)._repr_mimebundle_()
+        return png_output(render(self), self.heading)
 
 
 def canvas(title: str, height: float = 3.8, rows: Iterable[Row] = (), **grid: Any) -> tuple[Canvas, Any]:
