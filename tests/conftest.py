@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import workbench as wb
@@ -7,6 +9,35 @@ from workbench.model.tensors import WEIGHT_TYPES
 
 # No size is a multiple of a tile, and the head size is not width ÷ heads.
 ODD = Config(layers=2, width=96, ffn_width=160, heads=6, kv_heads=2, head_size=24, vocab_size=517, context=512)
+# What a machine that .ci/run has set up may still lack.
+EXPECTED_SKIPS = re.compile(
+    r"needs an NVIDIA GPU|needs Windows|this CPU cannot run|in \.\./shared/vocab|needs a newer llama\.cpp than conda"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
+
+
+def _fail_if_unexpected(report, config):
+    if (
+        report.skipped
+        and config.getoption("strict_skips")
+        and not EXPECTED_SKIPS.search(reason := str(report.longrepr))
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"Unexpected skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_unexpected((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_unexpected((yield), collector.config)
 
 
 @pytest.fixture(scope="session")
