@@ -9,6 +9,7 @@ folder=${WINE_FOLDER:-$PWD/.venv/wine}
 export WINEPREFIX=$folder/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml="
 export KMP_AFFINITY=disabled  # torch's OpenMP would ask for the NUMA layout, which Wine 8 cannot tell
 export HF_HUB_DOWNLOAD_TIMEOUT=600 HF_HUB_ETAG_TIMEOUT=600  # a much longer one overflows on Windows
+export HF_HUB_DISABLE_SYMLINKS=1  # Wine 8 says that it has made a link, and makes none
 python=$WINEPREFIX/drive_c/python
 trap 'wineserver -k || true' EXIT
 

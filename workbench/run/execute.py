@@ -13,16 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import papermill
-import zmq
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from workbench.run.kernel import KERNEL_NAME, kernel_home
+from workbench.run.kernel import KERNEL_NAME, kernel_home, private_transport
 from workbench.run.notebooks import read_notebook
 from workbench.signals import kill_tree
-
-LONGEST_SOCKET_FOLDER = 95  # bytes; a socket's whole path may have 103 on macOS
 
 
 def _place(count: int, source: str) -> str:
@@ -56,20 +53,12 @@ def _reason(error: Exception, timeout: float) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _private_transport(home: Path) -> dict[str, str]:
-    """A socket file in a private folder, which no other user can reach; or else loopback, encrypted if Jupyter can."""
-    if sys.platform != "win32" and len(os.fsencode(home)) <= LONGEST_SOCKET_FOLDER:
-        return {"transport": "ipc", "ip": str(home / "k")}
-    can_encrypt = hasattr(AsyncKernelManager, "transport_encryption") and zmq.has("curve")
-    return {"transport_encryption": "auto"} if can_encrypt else {}
-
-
 @contextmanager
 def _kernel_manager(env: dict[str, str] | None) -> Iterator[type]:
     """The class that starts our kernel. However the block ends, no kernel outlives it."""
     started: list[AsyncKernelManager] = []
     with kernel_home() as home:
-        private = _private_transport(home)
+        private = private_transport(home)
 
         class Manager(AsyncKernelManager):
             def __init__(self, **options: Any) -> None:
