@@ -1,7 +1,9 @@
+import datetime
 import io
 import re
 import sys
 
+import numpy as np
 import pytest
 import transformers
 
@@ -136,12 +138,15 @@ def test_control_tokens_stay_text_in_any_key(odd_file, tmp_path):
     assert ids == tokenizer.encode('</s>[{"<s>": "</s>"}]')
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"), [({"continue_final_message": True}, "continue_final"), ({"x": {1}}, "{1}")]
-)
-def test_an_option_that_cannot_reach_the_template_is_refused(model, options, cause):
-    with pytest.raises(wb.WorkbenchError, match=re.escape(cause)):
-        model.tokenizer.encode_chat(HI, **options)
+def test_an_argument_that_is_not_for_the_template_is_refused(model):
+    with pytest.raises(wb.WorkbenchError, match="continue_final_message"):
+        model.tokenizer.encode_chat(HI, continue_final_message=True)
+
+
+def test_other_objects_reach_the_template_as_plain_values(odd_file, tmp_path):
+    tokenizer = with_template(odd_file, tmp_path, "{{ messages[0].day }} {{ flag is false }}").tokenizer
+    ids = tokenizer.encode_chat([HI[0] | {"day": datetime.date(2020, 1, 2)}], flag=np.False_)
+    assert tokenizer.decode(ids) == "2020-01-02 True"
 
 
 def test_template_options_on_the_command_line(odd_file, tmp_path, capsys):

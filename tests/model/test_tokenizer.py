@@ -80,3 +80,8 @@ def test_text_that_can_never_fit_is_refused_before_it_is_cut(model, monkeypatch)
     for call in (engine.generate, wb.Scheduler(engine).submit):
         with pytest.raises(wb.WorkbenchError, match="context is too small: a prompt of 1,000,000 characters"):
             call("a" * 10**6)
+
+
+def test_sentencepiece_ends_at_token_2_unless_the_file_names_another(odd_file, tmp_path):
+    keys = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.eos_token_id": None}
+    assert 2 in wb.load_tokenizer(rewrite(odd_file, tmp_path / "m.gguf", keys)).end_tokens

@@ -16,7 +16,7 @@ from workbench.files import announce
 from workbench.measure.arms import conditions
 from workbench.measure.machine import LoadWatch
 from workbench.measure.results import Row
-from workbench.measure.timing import Arm
+from workbench.measure.timing import LONG_SECONDS, Arm
 from workbench.serving.policies import Policy
 from workbench.serving.request import Request
 from workbench.serving.scheduler import Scheduler
@@ -93,9 +93,9 @@ def play_in_turns(
         for (policy, budget), own in turns:
             own.append(play(engine, arrivals, policy, budget))
             if sum(map(len, traces)) == 1:
-                announce(
-                    f"This will take about {sum(s for _, s in own[0].steps) * (len(arms) * repeats - 1):.0f} s more."
-                )
+                expected = sum(seconds for _, seconds in own[0].steps) * (len(arms) * repeats - 1)
+                if expected > LONG_SECONDS:
+                    announce(f"This will take about {expected:.0f} s more.")
         turns.reverse()
     disturbed, rows = watch.disturbed(), []
     for (policy, budget), own in zip(arms, traces, strict=True):

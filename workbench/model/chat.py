@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import WorkbenchError
 
 TIME_LIMIT = 5  # seconds
@@ -38,7 +40,7 @@ def variables(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def map_text(change: Callable[[str], str], value: Any) -> Any:
-    """`value` with every string in it changed, however deep."""
+    """`value` with every string in it changed, however deep. A template gets JSON, so any other object becomes text."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
@@ -47,7 +49,7 @@ def map_text(change: Callable[[str], str], value: Any) -> Any:
         return [map_text(change, item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    raise WorkbenchError(f"A chat can hold text, numbers, lists and dicts, but not {value!r:.60}.")
+    return map_text(change, value.item()) if isinstance(value, np.bool_ | np.number) else change(str(value))
 
 
 def render(template: Any, variables: dict[str, Any]) -> str:

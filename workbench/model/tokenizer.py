@@ -61,7 +61,7 @@ class Tokenizer:
         self._literal = {s: t for t, s in enumerate(self._spellings) if self._types[t] in LITERAL and s}
         self.bos, self.eos = named("bos", 1), named("eos", 2)
         spelled_ends = [self._literal[spelling] for spelling in END_SPELLINGS & self._literal.keys()]
-        ends = [*map(named, END_ROLES), *spelled_ends, *file.get_list(MORE_ENDS, int, [])]
+        ends = [self.eos, *map(named, END_ROLES), *spelled_ends, *file.get_list(MORE_ENDS, int, [])]
         self.end_tokens = frozenset(token for token in ends if token is not None)
         for token in spelled_ends:  # some files call them user-defined, which would let typed text end a turn
             self._types[token] = TokenType.CONTROL.value

@@ -12,6 +12,7 @@ import nbformat
 from workbench.files import announce, child_environment, write_text
 from workbench.run.kernel import kernel_home
 from workbench.run.notebooks import all_lessons, course_pages, read_notebook
+from workbench.signals import TERMINATING
 
 # Markdown files open as pages, not in the editor.
 SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
@@ -47,5 +48,7 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> int:
         environment["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(home), environment.get("JUPYTER_PATH")]))
         with subprocess.Popen([*command, *jupyter_options], env=environment) as server:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to Jupyter too, which asks first
-            signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+            for number in TERMINATING:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, lambda *_: server.terminate())
             return server.wait()
