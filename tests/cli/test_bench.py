@@ -91,6 +91,8 @@ def test_a_pasted_line_runs(capsys):
         ("--no-warmup", "--no-warmup"),
         ("-rtr 1", "no flag -rtr"),
         ("-mla 2", "no flag -mla"),
+        ("-ojson -r x", "-r/--repetitions"),
+        ("-ngl -1,1 --device cpu", "-ngl and --device"),
         ("-o sql", "-o/--output"),
         ("-p 8-2", "does not rise"),
         ("-p 0-8*2", "does not rise"),

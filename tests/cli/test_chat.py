@@ -141,6 +141,8 @@ def test_control_tokens_stay_text_in_any_key(odd_file, tmp_path):
 def test_an_argument_that_is_not_for_the_template_is_refused(model):
     with pytest.raises(wb.WorkbenchError, match="continue_final_message"):
         model.tokenizer.encode_chat(HI, continue_final_message=True)
+    with pytest.raises(wb.WorkbenchError, match="JSON schema"):
+        model.tokenizer.encode_chat(HI, tools=[len])
 
 
 def test_other_objects_reach_the_template_as_plain_values(odd_file, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -156,3 +157,21 @@ def test_what_an_earlier_release_converted_is_converted_again_or_used_aloud(hub,
     assert offline.stdout.strip() == str(cached) and "converted by an earlier release" in offline.stderr
     assert cached.read_bytes() == released.read_bytes()
     assert hub.load("owner/repo") == str(cached) and b"workbench.tokenizer.pipeline" in cached.read_bytes()
+
+
+def test_a_conversion_from_an_incomplete_cache_is_not_taken_for_current(hub, tmp_path):
+    save_random_model(folder := hub.repo("owner/repo"))
+    edit_json(folder / "generation_config.json", eos_token_id=[1, 77])
+    os.remove(hub.load("owner/repo"))
+    next(tmp_path.glob("hf/*/snapshots/*/generation_config.json")).unlink()  # the first release did not fetch it
+    ends = "import workbench as wb; print(sorted(wb.load_tokenizer('owner/repo').end_tokens))"
+    offline = hub.run("-c", ends, HF_HUB_OFFLINE=1)
+    assert offline.stdout == "[1]\n" and "without its generation_config.json" in offline.stderr
+    assert hub.run("-c", ends).stdout == "[1, 77]\n"
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(hub, odd_file):
+    hub.repo("owner/repo", {"m-Q4_K_M.gguf": odd_file})
+    path = hub.load("owner/repo")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert hub.load("owner/repo", HF_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}") == path

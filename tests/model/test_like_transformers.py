@@ -14,6 +14,8 @@ import workbench as wb
 from tests.hf_models import byte_level_tokenizer, hf_logits, save_random_model, sentencepiece_tokenizer
 from tests.support import all_logits, edit_json, rewrite, tokens
 from workbench.model import pipeline
+from workbench.model.bpe import SPLIT_RULES
+from workbench.model.hf_pipeline import read_tokenizer
 from workbench.model.sources import convert
 from workbench.model.tensors import Type
 
@@ -74,6 +76,8 @@ SPM, BYTES = sentencepiece_tokenizer, byte_level_tokenizer
 LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
 LOWER = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
 STRIPPING_EOS = {"1": {"content": "</s>", "rstrip": True, "special": True}}
+MARKERS = {"0": {"content": "<s>", "special": True}, "500": {"content": "[Q]", "special": True}}
+EXTRA = "additional_special_tokens"
 # (vocabulary, model type, a change to tokenizer.json, tokenizer_config.json, other files)
 TOKENIZERS = {
     "a space from the normaliser": (SPM, "llama", steps(), {}, {}),
@@ -101,6 +105,8 @@ TOKENIZERS = {
     "a marker in the config": (BYTES, "llama", steps(), {"additional_special_tokens": ["<x>"]}, {}),
     "padding with a plain token": (BYTES, "llama", steps(), {"pad_token": "!"}, {}),
     "special_tokens_map.json": (BYTES, "llama", steps(), {}, {"special_tokens_map.json": {"eos_token": "<x>"}}),
+    "Qwen's class drops flags": (BYTES, "qwen2", steps(), {"added_tokens_decoder": STRIPPING_EOS | MARKERS}, {}),
+    "two lists of markers": (BYTES, "llama", steps(), {EXTRA: ["<x>"]}, {"special_tokens_map.json": {EXTRA: ["THE"]}}),
     "added_tokens.json": (BYTES, "llama", steps(), {}, {"added_tokens.json": {"<x>": 501}}),
 }  # fmt: skip
 
@@ -129,11 +135,26 @@ def test_token_ids_and_chats(tmp_path, case):
     assert ours.eos == theirs.eos_token_id
 
     control = set(theirs.convert_tokens_to_ids(["<s>", "</s>", "[Q]"]))
-    typed = "a <s> [Q]</s>"
+    typed = "a </s> [Q]<s>1<s>"
     assert not control & set(ours.encode(typed, add_bos=False))
     asked, harmless = (ours.encode_chat([{"role": "user", "content": text}]) for text in (typed, "a"))
     assert [token for token in asked if token in control] == [token for token in harmless if token in control]
     assert typed.lower() in ours.decode(asked).lower()
+
+
+def test_a_mistral_folder_that_asks_for_the_right_split_rule_gets_it(tmp_path):
+    folder_with(tmp_path, BYTES, "mistral", steps(), {"fix_mistral_regex": True}, {})
+    description = json.loads((tmp_path / "tokenizer.json").read_bytes())
+    model = description["model"]
+    model["vocab"] |= {name: 500 + i for i, name in enumerate(["[Q]", "12", *(f"w{i}" for i in range(100_000))])}
+    model["merges"].append(["1", "2"])
+    rule = json.loads(SPLIT_RULES["llama-bpe"].pre_tokenizer().__getstate__())
+    edit_json(tmp_path / "tokenizer.json", model=model, pre_tokenizer=rule)
+    edit_json(tmp_path / "config.json", vocab_size=100_502, transformers_version="4.50.0")
+    ours = read_tokenizer(tmp_path, json.loads((tmp_path / "config.json").read_bytes()))[0]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("12").tokens == ["1", "2"]
+    assert all(ours.encode(text).ids == theirs.encode(text) for text in TEXTS)
 
 
 def test_a_space_after_a_marker_comes_back(tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import json
+from xml.etree import ElementTree
 
 from workbench.cli import main
 from workbench.measure.results import Results, Row, write_results
@@ -48,8 +49,9 @@ def test_nothing_readable_is_an_error(tmp_path):
     assert main(["compare", str(tmp_path), "-o", str(tmp_path / "out")]) == 1
 
 
-def test_a_folder_whose_name_is_not_utf_8(tmp_path):
-    for name in ("Ann", "Jos\udce9"):
+def test_folders_whose_names_are_not_utf_8_or_hold_control_characters(tmp_path):
+    for name in ("Ann\x1b", "Jos\udce9"):
         hand_in(tmp_path / "class" / name, [1, 2], [3, 4])
     assert main(["compare", str(tmp_path / "class"), "-o", str(tmp_path / "out")]) == 0
     assert "Jos\\udce9" in (tmp_path / "out/comparison.csv").read_text()
+    assert ElementTree.parse(tmp_path / "out/charts/01.svg").getroot().tag.endswith("svg")

@@ -157,14 +157,21 @@ def test_a_point_is_new_when_any_file_of_its_model_is(tmp_path, monkeypatch, giv
     assert before == again != points(plan)[0].name
 
 
-def test_a_point_on_a_model_folder_that_the_first_release_finished_still_counts(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("swapped", "done"), [(False, 1), (True, 0)])
+def test_a_point_that_the_first_release_finished_counts_unless_its_folder_was_swapped(
+    tmp_path, monkeypatch, capsys, swapped, done
+):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "hf").mkdir()
-    (tmp_path / "hf/config.json").touch()
-    text = Path(notebook("a.ipynb", "1 / 0", parameters="model = ''")).read_text()
+    for name in ("hf", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").touch()
+    text = Path(notebook("a.ipynb", "pass", parameters="model = ''")).read_text()
     digest = hashlib.sha256(json.dumps([text, {"model": "hf"}, None]).encode()).hexdigest()[:10]
     (tmp_path / f"sweep/points/a-{digest}").mkdir(parents=True)
+    time.sleep(0.05)  # a file's times are coarser than the clock
     (tmp_path / f"sweep/points/a-{digest}/.done").touch()
-    os.utime(tmp_path / "hf/config.json", (0, 0))
+    if swapped:
+        (tmp_path / "hf").rename("old")
+        (tmp_path / "other").rename("hf")
     assert main(["sweep", "a.ipynb", "--grid", "model=hf"]) == 0
-    assert "1 are done already" in capsys.readouterr().err
+    assert f"{done} are done already" in capsys.readouterr().err

@@ -30,7 +30,7 @@ FIXED = {
     "-sm --split-mode": Fixed(("none", "layer"), "it uses one device"),
     "-ts --tensor-split": Fixed(("0",), "it uses one device"),
     "-mg --main-gpu": Fixed(("0",), "choose a card with --device cuda:N"),
-    "-dev": Fixed(("auto",), "choose a card with --device cuda:N"),
+    "-dev": Fixed(("auto",), "choose the CPU with -ngl 0, or a card with --device cuda:N"),
     "-ncmoe --n-cpu-moe -nkvo --no-kv-offload -nopo --no-op-offload --no-host": Fixed(("0",), "it uses one device"),
     "-embd --embeddings": Fixed(("0",), "it computes logits only"),
     "-hft --hf-token": Fixed((), "log in with `hf auth login`, or set HF_TOKEN"),

@@ -21,6 +21,8 @@ class Parser(argparse.ArgumentParser):
     """argparse reads an unknown `-rtr` as `-r tr`, and then complains about -r. This names the flag that was typed."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if args and "-ngl" in self._option_string_actions:  # argparse would take a list such as -1,0 for a flag
+            args = [f" {word}" if re.fullmatch(r"-1,[\d,]+", word) else word for word in args]
         self._typed: Sequence[str] = [] if self._subparsers else args or []
         arguments, unknown = super().parse_known_args(args, namespace)
         if unknown and "jupyter_options" not in arguments:
@@ -29,7 +31,9 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         flags = [word for word in self._typed if re.fullmatch("-[a-z]{2,}", word)]
-        if lacking := [flag for flag in flags if flag not in self._option_string_actions]:
+        unknown = [flag for flag in flags if flag not in self._option_string_actions]
+        # Only if the complaint can be about it: `-ojson` is a fine way to write `-o json`.
+        if lacking := [flag for flag in unknown if re.match(f"unrecognized|ambiguous|argument {flag[:2]}/", message)]:
             message = f"there is no flag {lacking[0]}. Leave it out."
         super().error(message)
 

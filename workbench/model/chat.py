@@ -49,6 +49,10 @@ def map_text(change: Callable[[str], str], value: Any) -> Any:
         return [map_text(change, item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
+    if callable(value):
+        raise WorkbenchError(
+            "A chat takes a tool as its JSON schema, not as a function: see transformers' get_json_schema."
+        )
     return map_text(change, value.item()) if isinstance(value, np.bool_ | np.number) else change(str(value))
 
 

@@ -74,6 +74,7 @@ class Settings:
     rope_factors: list[Tensor]
     biased: tuple[str, ...]
     tokenizer_keys: dict[str, Any]
+    revision: int = REVISION
 
 
 def read_settings(folder: Path) -> Settings:
@@ -126,5 +127,6 @@ def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, outp
     strips = settings.config.architecture == "phi3" and any(token.get("rstrip") for token in added)
     if strips and not LLAMA_CPP_PHI3.search(name):
         name += " (Phi-3)"  # llama.cpp tells only by the name that special tokens eat the whitespace after them
-    keys = config_keys(settings.config) | {"general.name": name, REVISION_KEY: REVISION} | settings.tokenizer_keys
+    own_keys = {"general.name": name, REVISION_KEY: settings.revision}
+    keys = config_keys(settings.config) | own_keys | settings.tokenizer_keys
     write_gguf(output, keys, list(_tensors(folder, settings)), kind)

@@ -1,6 +1,7 @@
 """A folder's tokenizer as transformers 5 builds it: tokenizer.json, changed by its class and by the files beside it."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ REBUILDING_CLASSES = {
     "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), END_OF_TEXT),
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), END_OF_TEXT),
 }
+REFUSED = ("split_special_tokens", "fast_tokenizer_files")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -75,6 +77,22 @@ def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, AddedToken], li
     )
 
 
+def _merged(settings: dict[str, Any], token_map: dict[str, Any]) -> dict[str, Any]:
+    """special_tokens_map.json wins for named tokens. Of the lists, the config's comes first."""
+    own = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    more = token_map.get("extra_special_tokens") or []
+    if not isinstance(own, list) or not isinstance(more, list):
+        return settings | token_map
+    return settings | token_map | {"extra_special_tokens": own + more}
+
+
+def _fix_mistrals_rule(library: Any, hf_config: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Some Mistral folders from before transformers 5 hold a wrong split rule, and ask for the right one."""
+    is_old = hf_config["model_type"] == "mistral" and not re.match("[5-9]", hf_config.get("transformers_version") or "")
+    if settings.get("fix_mistral_regex") is True and is_old and library.get_vocab_size() > 100_000:
+        library.pre_tokenizer = SPLIT_RULES["tekken"].pre_tokenizer()
+
+
 def _listed_tokens(folder: Path, description: dict[str, Any], settings: dict[str, Any], special: set[str]) -> list[Any]:
     """The added tokens that have an id of their own, in its order."""
     if "added_tokens_decoder" in settings:
@@ -90,9 +108,10 @@ def _build(folder: Path, hf_config: dict[str, Any]) -> tuple[tokenizers.Tokenize
     description = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json", required=False)
     if "added_tokens_decoder" not in settings:
-        settings |= read_json(folder / "special_tokens_map.json", required=False)
-    if settings.get("split_special_tokens"):
-        raise ValueError("split_special_tokens is set, which the engine does not apply")
+        settings = _merged(settings, read_json(folder / "special_tokens_map.json", required=False))
+    for key in REFUSED:
+        if settings.get(key):
+            raise ValueError(f"{key} is set, which the engine does not apply")
     is_byte_level = "ByteLevel" in json.dumps([description.get("pre_tokenizer"), description.get("decoder")])
     name = _tokenizer_class(folder, hf_config, settings, is_byte_level)
     named, unnamed = _special_tokens(REBUILDING_CLASSES.get(name, {}) | settings)
@@ -112,6 +131,10 @@ def _build(folder: Path, hf_config: dict[str, Any]) -> tuple[tokenizers.Tokenize
         has_row = library.token_to_id(token.content) is not None or library.get_vocab_size() < hf_config["vocab_size"]
         if token.content not in known and has_row:
             library.add_tokens([token])
+    if name == "Qwen2Tokenizer":  # it ends by adding its special tokens anew, without their flags
+        held = [token.content for token in special if library.token_to_id(token.content) is not None]
+        library.add_tokens([AddedToken(content, special=True) for content in held])
+    _fix_mistrals_rule(library, hf_config, settings)
     return library, {role: token.content for role, token in named.items()}
 
 

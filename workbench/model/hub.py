@@ -19,6 +19,7 @@ LOCAL_FILE = (
     'name a local file: wb.load("model.gguf"), `workbench generate -m model.gguf` '
     "or `workbench run -p model model.gguf`."
 )
+PROBE_SECONDS = 3
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -83,6 +84,7 @@ class Repo:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.has_fallback = False  # whether the caller has an older copy, and would rather use it than wait
         self._offline: Unreachable | None = None
 
     @functools.cached_property
@@ -103,6 +105,9 @@ class Repo:
         """Every file's name and bytes."""
         try:
             with _client(self.name) as client:
+                if self.has_fallback or self._cached:  # the listing itself has no time limit, and retries
+                    address = f"{client.HfApi().endpoint}/api/models/{self.name}"
+                    client.get_session().head(address, timeout=PROBE_SECONDS)
                 entries = client.list_repo_tree(self.name, recursive=True)
                 return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
         except Unreachable as error:
@@ -115,6 +120,14 @@ class Repo:
     def holds_only_gguf(self) -> bool:
         convertible = "config.json" in self.sizes and any(name.endswith(".safetensors") for name in self.sizes)
         return not convertible and bool(_matching(self.sizes, None))
+
+    def may_lack_settings(self) -> bool:
+        """Without a network, the cache may hold only the few files that release 0.1 fetched."""
+        if "generation_config.json" in self.sizes or not self._offline:
+            return False
+        if self.has_fallback:
+            raise self._offline
+        return True
 
     def fetch(self, name: str, again: bool = False) -> Path:
         if self._offline:
@@ -142,10 +155,11 @@ class Repo:
     def peek(self, name: str, count: int) -> bytes:
         """A file's first bytes, or none: if the file cannot be had, fetching it will say why."""
         with contextlib.suppress(Unreachable), _client(self.name) as client:
-            from huggingface_hub.utils import build_hf_headers, get_session
+            from huggingface_hub.utils import build_hf_headers
 
             headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
-            return get_session().get(client.hf_hub_url(self.name, name), headers=headers, timeout=10).content[:count]
+            address = client.hf_hub_url(self.name, name)
+            return client.get_session().get(address, headers=headers, timeout=10).content[:count]
         return b""
 
     def gguf_files(self, wanted: str | None) -> list[str]:

@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -55,8 +56,12 @@ def _weight_bytes(config: Config, kind: Type) -> int:
 
 def _convert_repo(repo: hub.Repo, kind: Type, output: Path, to_run: bool) -> None:
     """Whatever can be refused without the weights is refused before they are fetched."""
+    is_provisional = repo.may_lack_settings()
     folder = repo.fetch_settings()
     settings = read_settings(folder)
+    if is_provisional:
+        settings = replace(settings, revision=0)  # so that the cache converts it again, with a network
+        warnings.warn(f"{repo.name} is converted offline, without its generation_config.json.", stacklevel=1)
     if to_run:
         check_fits(repo.name, _weight_bytes(settings.config, kind))
     for name in weight_files(folder, repo.sizes):
@@ -112,7 +117,7 @@ def _cached(path: Path, make: Callable[[Path], None], revision: int = 0) -> GGUF
 
 def _outdated(file: GGUFFile, reason: str) -> GGUFFile:
     warnings.warn(
-        f"{file.path} was converted by an earlier release, whose tokens can differ from transformers'. "
+        f"{file.path} was converted by an earlier release or offline, and can differ from transformers. "
         f"It is used as it is, because {reason}.",
         stacklevel=1,
     )
@@ -135,6 +140,7 @@ def _hub_gguf(repo: hub.Repo, wanted: str | None) -> GGUFFile:
 
 def _hub_model(repo: hub.Repo, kind: Type) -> GGUFFile:
     path = _entry(repo.name.replace("/", "--"), kind)
+    repo.has_fallback = path.exists()
     if not path.exists() and repo.holds_only_gguf:
         return _hub_gguf(repo, None)
     return _cached(path, lambda output: _convert_repo(repo, kind, output, to_run=True), REVISION)

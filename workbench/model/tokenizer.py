@@ -127,7 +127,7 @@ class Tokenizer:
         stand_ins: dict[str, str] = {}
 
         def stand_in(found: re.Match[str]) -> str:
-            name = f"{mark}{self._literal[found[0]]}{mark}"
+            name = f"{mark}x{self._literal[found[0]]}z"
             stand_ins[name] = found[0]
             return name
 

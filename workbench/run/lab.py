@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import nbformat
@@ -37,6 +38,8 @@ def copy_lessons(folder: Path, solutions: bool = True) -> None:
 def open_lab(folder: Path, jupyter_options: list[str]) -> int:
     """Run JupyterLab until it is stopped. Its token and its loopback address stay as Jupyter sets them."""
     announce(f"The lessons are in {folder}. Delete one to get a fresh copy next time.")
+    if metadata.version("ipywidgets").startswith("7."):  # allowed only because Colab has it
+        announce("warning: JupyterLab needs ipywidgets 8 to show the controls: pip install --upgrade ipywidgets")
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command.append(f"--LabApp.default_url=/lab/tree/{course_pages()[0].name}")
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in jupyter_options:

@@ -1,5 +1,6 @@
 """`workbench sweep`: a grid of lesson runs that can be killed and resumed."""
 
+import os
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -32,11 +33,13 @@ def _is_done(folder: Path) -> bool:
 
 
 def _adopt(point: Point, folder: Path) -> None:
-    """A point that release 0.1 finished under another name still counts, if the model's files are older than it."""
+    """A point that release 0.1 finished under another name still counts, if nothing has touched its model since."""
     old, own = folder / point.first_name, folder / point.name
     if point.model_stamp and not own.exists() and (old / DONE).exists():
-        finished = (old / DONE).stat().st_mtime_ns
-        if all(changed < finished for _, _, changed in point.model_stamp):
+        paths = [os.path.expanduser(point.model), *(path for path, _, _ in point.model_stamp)]
+        # A file that is moved into place keeps its time of writing, but not its ctime.
+        touched = max(max(status.st_mtime_ns, status.st_ctime_ns) for status in map(os.lstat, paths))
+        if touched < (old / DONE).stat().st_mtime_ns:
             move(old, own)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import textwrap
 import zlib
 from collections.abc import Callable, Iterable
@@ -152,7 +153,8 @@ def caption(figure: Figure, machine: str) -> None:
 def render(figure: Figure, kind: str = "png", dpi: int = 150) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=kind, dpi=dpi)
-    return image.getvalue()
+    # A name on the chart may hold a control character, and XML allows none.
+    return re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b" ", image.getvalue()) if kind == "svg" else image.getvalue()
 
 
 def number(value: float) -> str:
