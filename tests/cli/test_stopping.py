@@ -89,7 +89,8 @@ def work(backend):
     except wb.WorkbenchError as error:
         return str(error)
 
-expected = work(first) if first != "nothing" else None
+packed = wb.Engine(model) if first == "an engine" else None
+expected = work(first) if first in ("numba", "torch") else None
 with multiprocessing.get_context("fork").Pool(2) as pool:
     answers = set(pool.map_async(work, [second] * 4, 1).get(120))
 print("right" if answers == {expected or work(second)} else answers)
@@ -100,6 +101,7 @@ print("right" if answers == {expected or work(second)} else answers)
     ("first", "second", "layer", "answer"),
     [
         ("nothing", "numba", "default", "right"),
+        ("an engine", "numba", "omp", "before the first engine is made"),
         ("numba", "numba", "omp", 'get_context("spawn")'),
         ("numba", "numba", "workqueue", "right"),
         ("numba", "torch", "default", "right"),

@@ -11,9 +11,12 @@ import workbench as wb
 from tests.hf_models import save_random_model
 from tests.support import edit_json, python, random_model
 from workbench.measure.bench import race_rows
-from workbench.model.synth import SHAPES, synthesize
+from workbench.model.gguf_reader import read_gguf
+from workbench.model.synth import SHAPES, has_shape, synthesize
 from workbench.model.tensors import Type
 from workbench.teach.lesson import load_once
+
+TINY = SHAPES["tiny"]
 
 
 @pytest.fixture
@@ -101,6 +104,7 @@ def test_named_shapes_have_their_models_sizes_and_run(tmp_path_factory, shape, b
     assert round(sum(map(math.prod, SHAPES[shape].tensor_shapes().values())) / 1e9, 2) == billions
     small = replace(SHAPES[shape], layers=1, width=64, ffn_width=64, vocab_size=512)
     model = random_model(tmp_path_factory, small)
+    assert has_shape(read_gguf(model.path), small)
     assert model.config.tensor_shapes() == small.tensor_shapes() and model.config.window == small.window
     assert np.isfinite(wb.Engine(model, context=4).prefill([1, 2])).all()
 
@@ -125,3 +129,12 @@ def test_a_lesson_notices_an_edit_inside_a_folder(cache, tmp_path):
     assert load_once(str(tmp_path / "hf"), None) is first
     edit_json(tmp_path / "hf/generation_config.json", eos_token_id=[1, 99])
     assert 99 in load_once(str(tmp_path / "hf"), None).tokenizer.end_tokens
+
+
+def test_a_synthetic_model_is_made_once_and_again_when_its_shape_is_edited(cache, monkeypatch):
+    made = wb.load("synth:tiny").path.stat().st_mtime_ns
+    assert wb.load("synth:tiny").path.stat().st_mtime_ns == made
+    for change in ({"window": 7}, {"vocab_size": 600}, {}):
+        monkeypatch.setitem(SHAPES, "tiny", replace(TINY, **change))
+        config = wb.load("synth:tiny").config
+        assert (config.window, config.vocab_size) == (SHAPES["tiny"].window, SHAPES["tiny"].vocab_size)

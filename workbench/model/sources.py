@@ -22,7 +22,7 @@ from workbench.model.gguf_reader import GGUFFile, read_gguf, read_leading_keys
 from workbench.model.gguf_split import part_paths, read_all_parts
 from workbench.model.hf_folder import model_files, weight_files
 from workbench.model.model import Model, check_fits
-from workbench.model.synth import SHAPES, sliced, synthesize, write_random_model
+from workbench.model.synth import SHAPES, has_shape, sliced, synthesize, write_random_model
 from workbench.model.tensors import Type, weight_type_named
 from workbench.model.tokenizer import Tokenizer
 from workbench.outputs import check_inputs_are_safe
@@ -91,12 +91,12 @@ def _if_whole(path: Path) -> GGUFFile | None:
     return None
 
 
-def _cached(path: Path, make: Callable[[Path], None], revision: int = 0) -> GGUFFile:
-    """A file in the cache. It is made anew if it is missing, damaged, or from before this `revision` of its maker."""
+def _has_this_revision(file: GGUFFile) -> bool:
+    return file.get(REVISION_KEY, int, 0) >= REVISION
 
-    def is_current(file: GGUFFile) -> bool:
-        return file.get(REVISION_KEY, int, 0) >= revision
 
+def _cached(path: Path, make: Callable[[Path], None], is_current: Callable[[GGUFFile], bool]) -> GGUFFile:
+    """A file in the cache. It is made anew if it is missing, damaged or out of date."""
     if (stored := _if_whole(path)) and is_current(stored):
         return stored
     if stored and not os.access(path.parent, os.W_OK):
@@ -117,7 +117,7 @@ def _cached(path: Path, make: Callable[[Path], None], revision: int = 0) -> GGUF
 
 def _outdated(file: GGUFFile, reason: str) -> GGUFFile:
     warnings.warn(
-        f"{file.path} was converted by an earlier release or offline, and can differ from transformers. "
+        f"{file.path} is out of date: it was converted by an earlier release or offline. "
         f"It is used as it is, because {reason}.",
         stacklevel=1,
     )
@@ -143,7 +143,11 @@ def _hub_model(repo: hub.Repo, kind: Type) -> GGUFFile:
     repo.has_fallback = path.exists()
     if not path.exists() and repo.holds_only_gguf:
         return _hub_gguf(repo, None)
-    return _cached(path, lambda output: _convert_repo(repo, kind, output, to_run=True), REVISION)
+    return _cached(path, lambda output: _convert_repo(repo, kind, output, to_run=True), _has_this_revision)
+
+
+def _synthetic(name: str, config: Config, kind: Type, make: Callable[[Path], None]) -> GGUFFile:
+    return _cached(_entry(f"synth-{name}", kind), make, lambda file: has_shape(file, config))
 
 
 def _open(source: Source | None, kind: Type) -> GGUFFile:
@@ -153,7 +157,7 @@ def _open(source: Source | None, kind: Type) -> GGUFFile:
         raise WorkbenchError(f"A model is named by a path or a Hugging Face id, not by {source!r}.")
     if isinstance(named, str) and named.startswith(SYNTH):
         shape = one_of("The shape", named.removeprefix(SYNTH), SHAPES)
-        return _cached(_entry(f"synth-{shape}", kind), lambda output: synthesize(shape, kind, output))
+        return _synthetic(shape, SHAPES[shape], kind, lambda output: synthesize(shape, kind, output))
     if isinstance(named, str) and ":" in named and not os.path.exists(named) and _is_hub_id(named.partition(":")[0]):
         repo, _, wanted = named.partition(":")
         return _hub_gguf(hub.Repo(repo), wanted or None)
@@ -162,7 +166,7 @@ def _open(source: Source | None, kind: Type) -> GGUFFile:
     path = Path(named).expanduser()
     if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
         key = hashlib.sha256(repr(stamp(path)).encode()).hexdigest()[:16]  # an edited model is converted again
-        return _cached(_entry(f"folder-{key}", kind), lambda output: convert(path, kind, output), REVISION)
+        return _cached(_entry(f"folder-{key}", kind), lambda output: convert(path, kind, output), _has_this_revision)
     if path.is_dir():
         raise WorkbenchError(f"{path} is a folder without a config.json. Name a .gguf file or a Hugging Face folder.")
     return read_all_parts(path)
@@ -181,7 +185,7 @@ def load_slice(shape: str, weight_type: str) -> Model:
     """A random model with a few layers of a named shape, for timing shapes that are too large to run whole."""
     config, kind = sliced(SHAPES[one_of("The shape", shape, SHAPES)]), weight_type_named(weight_type)
     name = f"{shape}-slice"
-    return Model(_cached(_entry(f"synth-{name}", kind), lambda output: write_random_model(config, name, kind, output)))
+    return Model(_synthetic(name, config, kind, lambda output: write_random_model(config, name, kind, output)))
 
 
 def load_file(source: Source | None, weight_type: str | None) -> Path:

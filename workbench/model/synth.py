@@ -15,6 +15,7 @@ from workbench.errors import one_of, whole_number
 from workbench.model.bpe import BYTE_OF
 from workbench.model.config import Config
 from workbench.model.config_keys import config_keys
+from workbench.model.gguf_reader import GGUFFile
 from workbench.model.gguf_writer import write_gguf
 from workbench.model.tensors import Bytes, Tensor, Type
 
@@ -114,6 +115,14 @@ def write_random_model(config: Config, name: str, kind: Type, output: Path, seed
     tensors = [_random_tensor(tensor, shape, seed) for tensor, shape in config.tensor_shapes().items()]
     metadata = {**config_keys(config), "general.name": name, **_vocabulary(config.vocab_size)}
     write_gguf(output, metadata, tensors, kind)
+
+
+def has_shape(file: GGUFFile, config: Config) -> bool:
+    """Whether `file` was written for this config, whose numbers it stores as float32."""
+    keys = {key: float(np.float32(v)) if isinstance(v, float) else v for key, v in config_keys(config).items()}
+    own = {key: value for key, value in file.metadata.items() if key.startswith(f"{config.architecture}.")}
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    return own | {"general.architecture": config.architecture} == keys and shapes == config.tensor_shapes()
 
 
 def synthesize(shape: str, kind: Type, output: Path, seed: int = 0) -> None:

@@ -43,7 +43,7 @@ def run_with_threads(count: int, work: Callable[[], T]) -> T:
     """Run `work`, whose kernels get `count` threads."""
     if _pool_is_lost:  # Numba would kill the process, and a multiprocessing.Pool would wait for it for ever
         raise WorkbenchError(
-            "This process was forked after an engine had run, and OpenMP's threads do not survive a fork. "
+            "This process was forked after an engine was made, and OpenMP's threads do not survive a fork. "
             'Start workers with multiprocessing.get_context("spawn"), or fork before the first engine is made.'
         )
     start_pool()
