@@ -1,5 +1,6 @@
 """The real JupyterLab in a real browser."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import urllib.error
 import urllib.request
 
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from workbench.run.lab import copy_lessons
@@ -50,10 +52,22 @@ def page():
         browser.close()
 
 
+def start_all_cells(page):
+    """JupyterLab shows a kernel as idle before it takes cells, and drops a Run All that comes that early."""
+    has_run = page.locator(".jp-InputPrompt:visible", has_text=re.compile(r"\[\d+\]"))
+    for _ in range(5):
+        page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]:visible").wait_for()
+        page.wait_for_timeout(3000)
+        page.click('.lm-MenuBar-itemLabel:text-is("Run")')
+        page.click('.lm-Menu-itemLabel:text-is("Run All Cells")')
+        with contextlib.suppress(PlaywrightTimeout):
+            return has_run.first.wait_for(timeout=20_000)
+        page.keyboard.press("Escape")  # closes the dialog that says so
+    pytest.fail("no cell ran")
+
+
 def run_all(page, last_words):
-    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]:visible").wait_for()
-    page.click('.lm-MenuBar-itemLabel:text-is("Run")')
-    page.click('.lm-Menu-itemLabel:text-is("Run All Cells")')
+    start_all_cells(page)
     errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback")
     page.locator(".jp-OutputArea-output", has_text=last_words).or_(errors).first.wait_for()
     expect(errors).to_have_count(0)
