@@ -132,15 +132,16 @@ def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end:
 def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any]]) -> None:
     """While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing."""
     text = CSV_MARK + csv_text(columns, records)
+    spare = path.with_suffix(".new.csv")
     try:
         write_text(path, text)
     except FileInUse as error:
-        write_text(spare := path.with_suffix(".new.csv"), text)
+        write_text(spare, text)
         if spare not in _spare_tables:
             announce(f"warning: {error} Until then, the current table is in {spare}.")
         _spare_tables.add(spare)
     else:
-        if (spare := path.with_suffix(".new.csv")) in _spare_tables:
+        if spare in _spare_tables:
             with contextlib.suppress(OSError):
                 spare.unlink()
                 _spare_tables.remove(spare)

@@ -49,8 +49,8 @@ def make_room(folder: Path, names: list[str], inputs: Iterable[str | Path] = ())
 
     If that would take one of the command's `inputs`, or the folder that it runs in, nothing is moved.
     """
-    present = {path.name for path in folder.iterdir()}
-    last = [name for name in _last_runs_names(folder) if isinstance(name, str) and name in present and name != EARLIER]
+    present = os.listdir(folder)
+    last = [name for name in _last_runs_names(folder) if name in present and name != EARLIER]
     if old := [folder / name for name in dict.fromkeys([*names, *last]) if os.path.lexists(folder / name)]:
         check_inputs_are_safe(old, [*inputs, Path.cwd()])
         (folder / EARLIER).mkdir(exist_ok=True)

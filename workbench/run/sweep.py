@@ -34,8 +34,10 @@ def _is_done(folder: Path) -> bool:
 
 def _adopt(point: Point, folder: Path) -> None:
     """A point that release 0.1 finished under another name still counts, if nothing has touched its model since."""
+    if not point.model_stamp:
+        return
     old, own = folder / point.first_name, folder / point.name
-    if point.model_stamp and not own.exists() and (old / DONE).exists():
+    if not own.exists() and (old / DONE).exists():
         paths = [os.path.expanduser(point.model), *(path for path, _, _ in point.model_stamp)]
         # A file that is moved into place keeps its time of writing, but not its ctime.
         touched = max(max(status.st_mtime_ns, status.st_ctime_ns) for status in map(os.lstat, paths))
