@@ -19,7 +19,7 @@ test: lint
 	$(BIN)/python -m pytest $(ARGS)
 
 test-gpu: $(READY)
-	$(BIN)/python -m workbench.measure.gpu_check $(ARGS)
+	$(BIN)/python -m workbench.bench.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

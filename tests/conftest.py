@@ -4,8 +4,8 @@ import pytest
 
 import workbench as wb
 from workbench.model.config import Config
-from workbench.model.synth import write_random_model
-from workbench.model.tensors import WEIGHT_TYPES
+from workbench.model.formats import WEIGHT_TYPES
+from workbench.sources.synth import write_random_model
 
 # No size is a multiple of a tile, and the head size is not width ÷ heads.
 ODD = Config(layers=2, width=96, ffn_width=160, heads=6, kv_heads=2, head_size=24, vocab_size=517, context=512)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import gguf
@@ -13,7 +14,7 @@ import pytest
 from packaging.version import Version
 
 import workbench as wb
-from workbench.model.synth import write_random_model
+from workbench.sources.synth import write_random_model
 
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARIES = ROOT.parent / "shared" / "vocab"
@@ -117,11 +118,26 @@ def mean_kl(reference, other):
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
 
 
+def count_operations(work):
+    """The torch operations that `work` calls, by name, without views."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    counts = Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            name = operation.overloadpacket.__name__.strip("_")
+            counts.update([] if operation.is_view or name == "unsafe_view" else [name])
+            return operation(*args, **kwargs or {})
+
+    with Counting():
+        work()
+    return counts
+
+
 KEEP_A_ROW = """
-from workbench.measure.results import Row
-from workbench.teach.lesson import Lesson
-lesson = Lesson("kept", "<script>", None, None, 0, 1, False, output_dir)
-lesson.keep("e", [Row(arm="kept-arm", metric="m", unit="u", samples=[1])])
+from workbench import lab
+lab.Experiment("kept", output_dir).record("m", 1, arm="kept-arm", model="<script>")
 """
 
 

@@ -9,11 +9,11 @@ import workbench as wb
 from tests.support import all_logits, notebook, random_model, tokens
 from workbench.backends.numba import backend
 from workbench.cli import main
-from workbench.engine import generation
-from workbench.measure import timing
-from workbench.model.synth import SHAPES
+from workbench.engine import decoding
+from workbench.measure import turns
 from workbench.run import notebooks, plan
 from workbench.serving import scheduler as scheduling
+from workbench.sources.synth import SHAPES
 
 
 def calls(monkeypatch, module, name):
@@ -39,7 +39,7 @@ def test_requests_that_wait_for_a_prefix_cost_nothing_meanwhile(model, monkeypat
 
 def test_guesses_are_looked_up_in_the_context_only(model, monkeypatch):
     monkeypatch.setattr(model.tokenizer, "end_tokens", frozenset())
-    searched = calls(monkeypatch, generation, "guess")
+    searched = calls(monkeypatch, decoding, "guess")
     engine = wb.Engine(model, context=32)
     drafted, plain = ("".join(engine.generate([1, 2, 3], 300, keep=4, draft=draft)) for draft in ("lookup", None))
     assert drafted == plain and 16 < max(len(text) for text, _ in searched) <= 32
@@ -96,7 +96,7 @@ def test_an_absurd_job_is_refused_at_once(tmp_path, monkeypatch, capsys, command
 
 def test_a_lessons_estimate_reaches_the_terminal(tmp_path, capsys):
     cell = (
-        f"import {timing.__name__} as t; t.LONG_SECONDS = -1; t.interleave([t.Arm('a', lambda: sum(range(999)), 1)], 1)"
+        f"import {turns.__name__} as t; t.LONG_SECONDS = -1; t.time_arms([t.Arm('a', lambda: sum(range(999)), 1)], 1)"
     )
     assert main(["run", notebook(tmp_path / "a.ipynb", cell), "-o", str(tmp_path / "out")]) == 0
     assert "This will take about" in capsys.readouterr().err

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.hf_models import hf_logits
 from tests.support import all_logits, llama_cpp_logits, mean_kl
-from workbench.model.sources import DEFAULT_MODEL
-from workbench.teach.lesson import prompt_text
+from workbench.measure.prompts import shipped_prompt
+from workbench.sources.load import DEFAULT_MODEL
 
 TEXTS = [
     "Hello, world! It's 2026; we'll pay $1,234.56.",
@@ -43,7 +43,7 @@ def hf_tokenizer():
 def test_logits_and_greedy_tokens_match_transformers(oracle, tokenizer, weight_type):
     engine = wb.Engine(wb.load(weight_type=weight_type))
     for prompt in ("short", "long"):
-        ids = tokenizer.encode(prompt_text(prompt))
+        ids = tokenizer.encode(shipped_prompt(prompt))
         engine.reset()
         logits = engine.prefill(ids)
         assert np.abs(logits - hf_logits(oracle, ids)[-1]).max() < 0.008
@@ -54,12 +54,12 @@ def test_logits_and_greedy_tokens_match_transformers(oracle, tokenizer, weight_t
 
 
 def test_q8_0_stays_close_to_float32(oracle, tokenizer):
-    ids = tokenizer.encode(prompt_text("long"))[:256]
+    ids = tokenizer.encode(shipped_prompt("long"))[:256]
     assert mean_kl(hf_logits(oracle, ids), all_logits(wb.Engine(wb.load(weight_type="q8_0")), ids)) < 0.01
 
 
 def test_q8_0_loses_at_most_twice_what_llama_cpp_loses(oracle, tokenizer):
-    model, ids = wb.load(weight_type="q8_0"), tokenizer.encode(prompt_text("long"))[:256]
+    model, ids = wb.load(weight_type="q8_0"), tokenizer.encode(shipped_prompt("long"))[:256]
     theirs, reference = llama_cpp_logits(model.path, ids), hf_logits(oracle, ids)
     assert mean_kl(reference, all_logits(wb.Engine(model), ids)) <= 2 * mean_kl(reference, theirs) < 0.02
 

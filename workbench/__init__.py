@@ -1,11 +1,33 @@
 """A small, fast LLM engine to learn from and to measure. `docs/api.md` describes these names."""
 
+from workbench import compat as _compat
+from workbench.backends.reference import Reference
 from workbench.cache.cells import Cells
 from workbench.engine.engine import Engine
+from workbench.engine.generate import Generation
+from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError
-from workbench.model.sources import load, load_tokenizer
+from workbench.measure.quality import perplexity
+from workbench.results.frames import read_results
 from workbench.serving.scheduler import Scheduler
+from workbench.sources.load import load, load_tokenizer
 from workbench.version import __version__
 
-__all__ = ["Cells", "Engine", "Scheduler", "Step", "WorkbenchError", "__version__", "load", "load_tokenizer"]
+__all__ = [
+    "Cells",
+    "Engine",
+    "Generation",
+    "Reference",
+    "SamplingParams",
+    "Scheduler",
+    "Step",
+    "WorkbenchError",
+    "__version__",
+    "load",
+    "load_tokenizer",
+    "perplexity",
+    "read_results",
+]
+
+_compat.install()

@@ -3,6 +3,7 @@
 import atexit
 import codecs
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -68,6 +69,15 @@ def in_cache(section: str, name: str) -> Path:
 def shipped(name: str) -> Path:
     """The `notebooks` or `data` folder: inside the package when installed, beside it in a checkout."""
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def file_name(what: str, name: object) -> str:
+    """Return `name` if every system takes it as the name of a file."""
+    if not isinstance(name, str) or not re.fullmatch(r'(?!\.)[^\x00-\x1f<>:"/\\|?*]{1,100}', name):
+        raise WorkbenchError(
+            f"{what} becomes a file's, so it cannot be {name!r:.60}. Use up to 100 letters, digits, spaces or dashes."
+        )
+    return name
 
 
 def stamp_of(files: Iterable[Path]) -> Stamp:
@@ -151,6 +161,11 @@ def read_text(name: str) -> str:
             f"{where} is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}; it may be in a "
             "legacy encoding such as Windows-1252. Save it as UTF-8."
         ) from error
+
+
+def read_prompt(name: str) -> str:
+    """Editors and `echo` leave unseen whitespace at the end, which would change what the model writes next."""
+    return read_text(name).rstrip(" \t\n")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import loky
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -26,18 +27,9 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
     for line in _read(MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            root, own = CGROUP / controller if controllers else CGROUP, Path(group.lstrip("/"))
+            root = CGROUP / controller if controllers else CGROUP
+            own = Path(group.lstrip("/"))
             yield from (root / folder for folder in (own, *own.parents))
-
-
-def _quota_cores() -> float:
-    cores = math.inf
-    for folder in _cgroup_folders("cpu"):
-        words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
-        match words.split():
-            case [quota, period] if quota.isdigit():
-                cores = min(cores, int(quota) / int(period))
-    return cores
 
 
 def usable_cores() -> int:
@@ -47,7 +39,7 @@ def usable_cores() -> int:
 
 def default_threads() -> int:
     """One thread per physical core, within affinity and quota: a second thread on a core adds no vector unit."""
-    return max(1, int(min(usable_cores(), psutil.cpu_count(logical=False) or math.inf, _quota_cores())))
+    return max(1, int(min(loky.cpu_count(), psutil.cpu_count(logical=False) or math.inf)))
 
 
 def memory_bytes() -> int:

@@ -54,6 +54,11 @@ def check_sources() -> None:
         raise WorkbenchError("The workbench's source has changed since it was imported. Restart Python, or the kernel.")
 
 
+@functools.cache
+def _check_once(_module: str) -> None:
+    check_sources()
+
+
 def code_folder(source_file: str) -> Path:
     """Where machine code for the package that holds `source_file` is kept."""
     return in_cache("kernels", _fingerprint(Path(source_file).resolve().parent))
@@ -78,7 +83,8 @@ class _DiskCache(caching.NullCache):
             stored = file.read_bytes()
         except OSError:
             return None
-        checksum, data = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+        checksum = stored[:CHECKSUM_BYTES]
+        data = stored[CHECKSUM_BYTES:]
         if hashlib.sha256(data).digest() != checksum:
             return None
         caching._cache_log("[cache] data loaded from %r", str(file))
@@ -97,7 +103,7 @@ def cached(variant: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function that Python calls. `variant` names whatever else its machine code depends on."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        check_sources()
+        _check_once(function.__module__)
         compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
         compiled._cache = _DiskCache(function, variant)
         return compiled

@@ -1,10 +1,14 @@
-"""An output never destroys or moves an input."""
+"""An output never destroys or moves an input, and what it replaces is kept."""
 
 import os
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
+from tempfile import mkdtemp
 
 from workbench.errors import WorkbenchError
+
+EARLIER = "earlier"
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -23,6 +27,14 @@ def check_inputs_are_safe(outputs: Iterable[Path], inputs: Iterable[str | Path])
         for place in (path, *path.parents, *path.resolve().parents):
             if output := at_risk.get(_identity(place)):
                 raise WorkbenchError(
-                    f"Writing {output} would replace or move {name}, which this command reads. "
-                    "Name another output with -o."
+                    f"Writing {output} would replace or move {name}, which this command reads. Name another output."
                 )
+
+
+def new_archive(folder: Path) -> Path:
+    """An empty folder under `earlier/`, for what is about to be replaced."""
+    try:
+        (folder / EARLIER).mkdir(exist_ok=True)
+        return Path(mkdtemp(prefix=datetime.now().strftime("%Y-%m-%d-%H%M%S-"), dir=folder / EARLIER))
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another place.") from error

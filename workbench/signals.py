@@ -1,7 +1,6 @@
 """A request to terminate unwinds the stack, as Ctrl-C does, so that children stop and scratch files go."""
 
 import signal
-import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,12 +35,12 @@ def terminate_as_interrupt() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def kill_tree(child: subprocess.Popen) -> None:
+def kill_tree(pid: int) -> None:
     """Kill a child, and whatever it has started: a worker may be in the middle of compiling."""
-    descendants: list[psutil.Process] = []
+    family: list[psutil.Process] = []
     with suppress(psutil.NoSuchProcess):
-        descendants = psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
-    child.kill()
-    for process in descendants:
+        child = psutil.Process(pid)
+        family = [child, *child.children(recursive=True)]
+    for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()

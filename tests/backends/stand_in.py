@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from workbench.backends.numba import choose, targets
+from workbench.backends.numba import select_isa, targets
 
 target = targets.TARGETS[sys.argv[1]]
-choose.chosen = replace(target, name=f"like-{target.name}", needs=frozenset(), group=2, q8_offset=0)
+select_isa.chosen = replace(target, name=f"like-{target.name}", needs=frozenset(), group=2, q8_offset=0)
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/backends/test_kernels.py"]))

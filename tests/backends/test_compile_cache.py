@@ -9,10 +9,10 @@ import pytest
 import workbench as wb
 from tests.support import ROOT, python
 from workbench import jit
-from workbench.backends.numba import choose
+from workbench.backends.numba import select_isa
 from workbench.backends.numba.targets import TARGETS
 
-FOLDER = "from workbench.jit import code_folder; print(code_folder('workbench/backends/numba/choose.py').name)"
+FOLDER = "from workbench.jit import code_folder; print(code_folder('workbench/backends/numba/select_isa.py').name)"
 SMALL = "from workbench.jit import cached\n@cached('test')\ndef f(): return 7\nprint(f(), len(f.stats.cache_hits))\n"
 
 
@@ -72,11 +72,11 @@ def test_damaged_machine_code_is_compiled_again(tmp_path):
 
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_damaged_self_check_is_run_again(engine, tmp_path, monkeypatch, how):
-    built = jit.code_folder(choose.__file__)
+    built = jit.code_folder(select_isa.__file__)
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
-    shutil.copytree(built, jit.code_folder(choose.__file__))
-    DAMAGE[how](choose.outputs_file(TARGETS["portable"]))
-    assert choose._choose() == choose.active_target()
+    shutil.copytree(built, jit.code_folder(select_isa.__file__))
+    DAMAGE[how](select_isa.outputs_file(TARGETS["portable"]))
+    assert select_isa._choose() == select_isa.active_target()
 
 
 def test_a_damaged_model_in_the_cache_is_made_again(tmp_path, monkeypatch):

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from tests.support import MOST_THREADS
-from workbench.backends.numba.operations import NumbaOperations, Rows
-from workbench.backends.numba.packing import Packer, padded
+from workbench.backends.numba.operations import NumbaOperations
+from workbench.backends.numba.packing import Packer
 from workbench.backends.protocol import Batch
 from workbench.model.config import Config
+from workbench.model.formats import WEIGHT_TYPES
 from workbench.model.rope import Rope
-from workbench.model.tensors import WEIGHT_TYPES, from_floats
+from workbench.model.tensors import from_floats
 
 
 def operations(rows, width=96, heads=2, kv_heads=1, head_size=16):
@@ -20,12 +21,6 @@ def operations(rows, width=96, heads=2, kv_heads=1, head_size=16):
         Batch(order, order, cells, order, cells.astype(np.int32), np.stack([0 * order, order + 1], axis=1), 0 * order)
     )
     return ops
-
-
-def rows_of(values):
-    return Rows(
-        np.pad(values.astype(np.float32), ((0, 0), (0, padded(values.shape[1]) - values.shape[1]))), len(values)
-    )
 
 
 def quantised(x):
@@ -42,7 +37,8 @@ def test_matmul(weight_type, rows, outputs, inputs):
     rng = np.random.default_rng(0)
     tensor = from_floats("w", rng.standard_normal((outputs, inputs))).converted(WEIGHT_TYPES[weight_type])
     x, residual, matrix = rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs)), Packer()(tensor)
-    got = operations(rows, inputs).matmul(rows_of(x), matrix, add=rows_of(residual)).values[:, :outputs]
+    ops = operations(rows, inputs)
+    got = ops.to_numpy(ops.matmul_add(ops.from_numpy(x), matrix, ops.from_numpy(residual)))
     expected = (quantised(x) if weight_type == "q8_0" else x) @ tensor.floats().T.astype(np.float64) + residual
     np.testing.assert_allclose(got, expected, atol=5e-4)
     assert np.array_equal(matrix.rows(np.arange(outputs)), tensor.floats())
@@ -51,17 +47,18 @@ def test_matmul(weight_type, rows, outputs, inputs):
 def test_q8_0_does_not_saturate_at_the_extremes():
     signs = np.repeat([[1.0], [-1.0]], 64, axis=1)
     matrix = Packer()(from_floats("w", 127 * signs).converted(WEIGHT_TYPES["q8_0"]))
-    got = operations(2, 64).matmul(rows_of(127 * signs), matrix).values[:, :2]
+    ops = operations(2, 64)
+    got = ops.to_numpy(ops.matmul(ops.from_numpy(127 * signs), matrix))
     np.testing.assert_allclose(got, 127 * 127 * signs @ signs.T, rtol=1e-6)
 
 
 def test_norm_and_swiglu():
     rng, ops, pack = np.random.default_rng(0), operations(9, 75), Packer()
     x, weight, identity = rng.standard_normal((9, 75)), rng.random(75), pack(from_floats("w", np.eye(75)))
-    normed = ops.matmul(ops.norm(rows_of(x), pack(from_floats("n", weight))), identity).values[:9, :75]
+    normed = ops.to_numpy(ops.norm_matmul(ops.from_numpy(x), pack(from_floats("n", weight)), identity))
     np.testing.assert_allclose(normed, weight * x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5), rtol=1e-5)
     gate = np.linspace(-120, 120, x.size).reshape(x.shape)
-    gated = ops.matmul(ops.swiglu(rows_of(np.hstack([gate, x]))), identity).values[:9, :75]
+    gated = ops.to_numpy(ops.swiglu(ops.from_numpy(np.hstack([gate, x]))))
     np.testing.assert_allclose(gated, gate / (1 + np.exp(-gate)) * x, rtol=1e-5, atol=1e-30)
 
 
@@ -70,10 +67,11 @@ def test_attention(heads, kv_heads, size):
     rows = 150
     ops = operations(rows, heads=heads, kv_heads=kv_heads, head_size=size)
     qkv = np.random.default_rng(0).standard_normal((rows, heads + 2 * kv_heads, size))
-    ops.store_kv(0, rows_of(qkv.reshape(rows, -1)))
-    got = ops.attend(0, rows_of(qkv.reshape(rows, -1))).values[:, : heads * size]
+    rotated = ops.rope(ops.from_numpy(qkv.reshape(rows, -1)))
+    ops.store_kv(0, rotated)
+    got = ops.to_numpy(ops.attend(0, rotated))
 
-    turned = (qkv.view(complex) * np.exp(1j * np.arange(rows)[:, None, None] * ops.rope.frequencies)).view(float)
+    turned = (qkv.view(complex) * np.exp(1j * np.arange(rows)[:, None, None] * 0.9 ** np.arange(size // 2))).view(float)
     q, k, v = turned[:, :heads], turned[:, heads:-kv_heads], qkv[:, -kv_heads:]
     k, v = (part.astype(np.float16).repeat(heads // kv_heads, axis=1) for part in (k, v))
     weights = np.tril(np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(size)))
@@ -82,15 +80,16 @@ def test_attention(heads, kv_heads, size):
 
 
 def test_every_float16_is_read_and_written_exactly():
-    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    float16s = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     matrix = Packer()(from_floats("w", np.zeros((1 << 16, 1))).converted(WEIGHT_TYPES["f16"]))
-    matrix.values.reshape(-1)[:] = halves.view(np.uint16)
-    read = operations(1, 1).matmul(rows_of(np.ones((1, 1))), matrix).values[0, : 1 << 16]
-    assert np.array_equal(read, halves.astype(np.float32), equal_nan=True)
+    matrix.parts[0][1].arrays[0].reshape(-1)[:] = float16s.view(np.uint16)
+    ops = operations(1, 1)
+    read = ops.to_numpy(ops.matmul(ops.from_numpy(np.ones((1, 1))), matrix))[0]
+    assert np.array_equal(read, float16s.astype(np.float32), equal_nan=True)
 
-    finite = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
+    finite = np.sort(float16s[np.isfinite(float16s)]).astype(np.float32)
     values = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [1e9, -np.inf, np.nan]]).astype(np.float32)
     ops = operations(1, heads=1, head_size=len(values))
-    ops.store_kv(0, rows_of(np.concatenate([np.zeros(2 * len(values)), values])[None]))
+    ops.store_kv(0, ops.from_numpy(np.concatenate([np.zeros(2 * len(values)), values])[None]))
     written = ops.kv.cells[1, 0, 0, 0]
     assert np.array_equal(written, values.clip(-65504, 65504).astype(np.float16), equal_nan=True)

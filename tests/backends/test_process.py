@@ -7,7 +7,6 @@ import pytest
 
 import workbench as wb
 from tests.support import MOST_THREADS, ROOT, python
-from workbench import hardware
 
 CONCURRENT = """
 import numba, numpy as np, workbench as wb
@@ -55,11 +54,12 @@ def test_engines_share_one_copy_of_the_weights():
     model = wb.load()
     a, b = (wb.Engine(model, context=1)._backend.weights for _ in range(2))
     assert a is b and a.output is a.embedding
-    assert a.output.values.nbytes == model.weights.output.nbytes
+    assert a.output.parts[0][1].arrays[0].nbytes == model.weights.output.nbytes
 
 
 def test_importing_is_light():
-    code = "import sys, workbench; print({'torch', 'matplotlib', 'IPython', 'jupyter_client'} & set(sys.modules))"
+    heavy = {"torch", "matplotlib", "pandas", "IPython", "jupyter_client"}
+    code = f"import sys, workbench; print({heavy} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"
 
 
@@ -89,24 +89,49 @@ def test_machine_code_is_never_stale_or_foreign(tmp_path):
     assert run() == "2 0\n"
 
 
+QUOTA = """
+import builtins, io, os, psutil, sys
+quota, affinity = sys.argv[1], int(sys.argv[2])
+opened, real_exists = open, os.path.exists
+builtins.open = lambda name, *a, **k: io.StringIO(quota) if name == "/sys/fs/cgroup/cpu.max" else opened(name, *a, **k)
+os.path.exists = lambda name: name == "/sys/fs/cgroup/cpu.max" or real_exists(name)
+os.cpu_count = lambda: 64
+os.sched_getaffinity = lambda _: range(affinity)
+psutil.cpu_count = lambda logical: 32
+from workbench.hardware import default_threads
+print(default_threads())
+"""
+
+
 @pytest.mark.parametrize(
-    ("membership", "files", "affinity", "threads"),
-    [
-        ("0::/", {"cpu.max": "max 100000\n"}, 64, 32),
-        ("0::/", {"cpu.max": "max 100000\n"}, 6, 6),
-        ("0::/", {"cpu.max": "250000 100000\n"}, 64, 2),
-        ("0::/", {"cpu.max": "50000 100000\n"}, 64, 1),
-        ("0::/a/b", {"a/cpu.max": "300000 100000\n", "a/b/cpu.max": "max 100000\n"}, 64, 3),
-        ("4:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64, 4),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8, 8),
-    ],
+    ("quota", "affinity", "threads"),
+    [("max 100000", 64, 32), ("max 100000", 6, 6), ("200000 100000", 64, 2), ("50000 100000", 64, 1)],
 )
-def test_default_threads_follow_quota_and_affinity(tmp_path, monkeypatch, membership, files, affinity, threads):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
-    monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: range(affinity), raising=False)
-    monkeypatch.setattr(hardware.psutil, "cpu_count", lambda logical: 32)
-    assert hardware.default_threads() == threads
+def test_default_threads_follow_a_containers_quota_and_affinity(quota, affinity, threads):
+    assert int(python("-c", QUOTA, quota, affinity).stdout) == threads
+
+
+IMPORT_ALL = """
+import importlib, pkgutil, workbench
+for module in pkgutil.walk_packages(workbench.__path__, "workbench."):
+    if not module.name.endswith(("__main__", "chat_renderer")):
+        importlib.import_module(module.name)
+"""
+
+
+def test_no_import_compiles(tmp_path):
+    done = python("-c", IMPORT_ALL, WORKBENCH_CACHE=tmp_path)
+    assert "Compiling" not in done.stderr and not list(tmp_path.iterdir())
+
+
+FALL_BACK = """
+import workbench as wb
+from workbench.backends.numba import matmul, operations, select_isa
+select_isa._choose = lambda: select_isa.PORTABLE
+logits = wb.Engine(wb.load("synth:tiny", "q8_0")).prefill(range(70))
+print(matmul.TARGET.name, operations.LANES, logits.tobytes().hex())
+"""
+
+
+def test_kernels_that_were_imported_before_a_fallback_follow_it(engine):
+    assert python("-c", FALL_BACK).stdout == python("-c", FALL_BACK, WORKBENCH_KERNELS="portable").stdout

@@ -9,7 +9,7 @@ import pytest
 
 import workbench as wb
 from tests.support import python
-from workbench.backends.numba import choose, targets
+from workbench.backends.numba import select_isa, targets
 from workbench.backends.numba.targets import TARGETS, host_features
 
 # What the compiler is told, so that it emits just what such a CPU has.
@@ -53,24 +53,24 @@ def test_an_impossible_override_is_refused(monkeypatch):
 @pytest.fixture
 def suspect(tmp_path, monkeypatch):
     """A cache with the portable kernels' real outputs, and a choice that tries avx2 first."""
-    choose.active_target()
-    portable = choose.outputs_file(choose.PORTABLE)
+    select_isa.active_target()
+    portable = select_isa.outputs_file(select_isa.PORTABLE)
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
-    monkeypatch.setattr(choose, "candidates", lambda: [TARGETS["avx2"], choose.PORTABLE])
-    for target in choose.candidates():
-        choose.outputs_file(target).parent.mkdir(parents=True)
-        shutil.copy(portable, choose.outputs_file(target))
-    return choose.outputs_file(TARGETS["avx2"])
+    monkeypatch.setattr(select_isa, "candidates", lambda: [TARGETS["avx2"], select_isa.PORTABLE])
+    for target in select_isa.candidates():
+        select_isa.outputs_file(target).parent.mkdir(parents=True)
+        shutil.copy(portable, select_isa.outputs_file(target))
+    return select_isa.outputs_file(TARGETS["avx2"])
 
 
 @pytest.mark.parametrize("error", [1.0, np.nan])
 def test_a_mismatch_falls_back_aloud(suspect, error):
-    assert choose._choose().name == "avx2"
+    assert select_isa._choose().name == "avx2"
     outputs = dict(np.load(suspect))
     outputs["q8_0 matmul"][3, 5] += error
     np.savez(suspect, **outputs)
     with pytest.warns(UserWarning, match="avx2 ones failed their check: their q8_0 matmul"):
-        assert choose._choose().name == "portable"
+        assert select_isa._choose().name == "portable"
 
 
 def test_a_crash_while_compiling_falls_back_aloud(suspect, tmp_path, monkeypatch, capsys):
@@ -78,7 +78,7 @@ def test_a_crash_while_compiling_falls_back_aloud(suspect, tmp_path, monkeypatch
     (tmp_path / "sitecustomize.py").write_text("import os; os._exit(132)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.warns(UserWarning, match="exit status 132"):
-        assert choose._choose().name == "portable"
+        assert select_isa._choose().name == "portable"
     assert "Compiling the avx2 kernels" in capsys.readouterr().err
 
 
@@ -99,4 +99,4 @@ def test_hot_loops_compile_to_whole_tiles_of_the_intended_instructions(name, tri
     counts, target = json.loads(done.stdout), TARGETS[name]
     assert counts["float"][multiply_add] >= np.prod(target.float_tile)
     assert counts["q8"][dot] >= np.prod(target.q8_tile)
-    assert min(counts[loop][multiply_add] for loop in ("score", "mix")) >= 4 * target.attention_width
+    assert min(counts[loop][multiply_add] for loop in ("score", "accumulate_values")) >= 4 * target.attention_width

@@ -6,10 +6,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import workbench as wb
-from tests.support import all_logits, rewrite, tokens
+from tests.support import all_logits, count_operations, rewrite, tokens
 from workbench.backends.torch import backend, devices, operations
 from workbench.backends.torch.matrices import checked, plain_q8_matmul
-from workbench.measure.gpu import count_operations
 
 pytestmark = pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU")
 
@@ -95,7 +94,7 @@ def test_a_failed_capture_is_said_aloud_and_the_step_still_runs(model):
 
 def test_padding_writes_no_cell_and_reads_no_stale_one(model):
     engine = on_cpu(model, True, context=20)
-    kv = engine._backend.kv
+    kv = engine._backend.kv.cells
     kv[:, :21] = torch.nan
     assert np.isfinite(engine.prefill(tokens(5))).all()
     assert kv[0, :20].isfinite().all(dim=(1, 2)).sum() == 5
@@ -131,7 +130,7 @@ def test_large_activations_stay_finite_in_half_precision(model, odd_file, tmp_pa
 def test_nan_is_an_error_when_only_the_token_comes_down(model):
     engine = on_cpu(model)
     engine.decode(1)
-    engine._backend.kv[:] = torch.nan
+    engine._backend.kv.cells[:] = torch.nan
     with pytest.raises(wb.WorkbenchError, match="NaN"):
         engine.decode(1, greedy=True)
 

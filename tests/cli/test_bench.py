@@ -9,9 +9,9 @@ import pytest
 import workbench as wb
 from tests.hf_models import hf_logits
 from tests.support import all_logits, python, tokens
+from workbench.bench import race as bench
+from workbench.bench.hf_model import hf_model
 from workbench.cli import main, parser
-from workbench.measure import bench
-from workbench.measure.transformers_twin import transformers_twin
 
 TINY = ["bench", "-m", "synth:tiny", "-r", "2"]
 
@@ -59,7 +59,7 @@ def test_bad_flags_are_one_message(capsys, flags, cause):
 
 def test_the_transformers_peer_runs_the_same_model(model):
     expected = all_logits(wb.Engine(model), tokens(40))
-    assert np.abs(hf_logits(transformers_twin(model, 512), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
+    assert np.abs(hf_logits(hf_model(model, 512), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,43 @@ def test_a_flag_that_we_lack_is_named(capsys, flags, cause):
 def test_all_layers_on_a_gpu_needs_one():
     done = python("-m", "workbench", *TINY, "-ngl", "99", check=False, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "-ngl 99 needs a GPU" in done.stderr
+
+
+def test_a_prompt_file_sets_the_length_and_the_tokens(capsys, tmp_path, monkeypatch):
+    (file := tmp_path / "p.txt").write_text("My own prompt.\r\n", "utf-8-sig")
+    ids = wb.load_tokenizer("synth:tiny").encode("My own prompt.")
+    assert main([*TINY, "-f", str(file), "-n", "0", "-o", "json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["n_prompt"] == len(ids)
+
+    seen = []
+    monkeypatch.setattr(wb.Engine, "prefill", lambda _, prompt, *__: seen.append(prompt))
+    assert main([*TINY, "-f", str(file), "-b", "2,4", "--chart", str(tmp_path / "c.png")]) == 0
+    assert seen[-1] == ids
+
+
+@pytest.mark.parametrize(("noise", "words"), [(0, "the winner is"), (3, "cannot be told from")])
+def test_a_chart_has_the_grid_on_its_x_axis_and_names_the_winner(capsys, tmp_path, monkeypatch, noise, words):
+    order = []
+
+    def seconds(timer, test):
+        order.append(setting := (timer.setup.batch_size, timer._runner.engine.model.weight_type))
+        return (1 if setting == (32, "q8_0") else 2) + (setting == (8, "f16")) * noise * (order.count(setting) % 2 * 9)
+
+    monkeypatch.setattr(bench.Timer, "seconds", seconds)
+    assert main([*TINY, "-p", "64", "-b", "8,32,64", "--type", "f16,q8_0", "--chart", str(tmp_path / "c.svg")]) == 0
+    said = capsys.readouterr().err
+    assert words in said and "batch_size=32, weight_type=q8_0 (1,000 ms)" in said
+    assert order[-12:-6] == order[-6:][::-1] and len(set(order[-6:])) == 6  # all settings take turns
+    assert "batch size (tokens per step)" in (tmp_path / "c.svg").read_text()
+
+
+@pytest.mark.parametrize(("flags", "cause"), [("-b 1,2 -p 4,8", "one size"), ("-p 4", "something to vary")])
+def test_a_chart_needs_one_test_and_several_settings(capsys, tmp_path, flags, cause):
+    assert main([*TINY, *flags.split(), "--chart", str(tmp_path / "c.png")]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_script_without_a_main_guard_can_race(tmp_path):
+    race = "print(len(lab.race_peers(wb.load('synth:tiny'), 1, 4, 2, [], 1)))"
+    (tmp_path / "race.py").write_text(f"import workbench as wb\nfrom workbench import lab\n{race}")
+    assert python(tmp_path / "race.py").stdout == "2\n"

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support import tokens
+from tests.support import count_operations, tokens
 from workbench.backends.torch import matrices, operations
-from workbench.measure.gpu import count_operations
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 

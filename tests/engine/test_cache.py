@@ -1,4 +1,4 @@
-"""The sequence operations with K and V behind them, on both backends."""
+"""The sequence operations with K and V behind them, on every backend."""
 
 from dataclasses import replace
 
@@ -8,13 +8,11 @@ import pytest
 import workbench as wb
 from tests.conftest import ODD
 from tests.support import random_model, tokens
-from workbench.engine.generation import Generation
-from workbench.engine.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU")
 
 
-@pytest.fixture(params=["numba", "torch", "torch, padded"])
+@pytest.fixture(params=["numba", "torch", "torch, padded", "reference"])
 def make(request):
     options = {"backend": request.param.partition(",")[0], "device": "cpu", "cuda_graphs": "padded" in request.param}
     return lambda model, context=120: wb.Engine(model, context=context, **options)
@@ -36,9 +34,11 @@ def at_positions(engine, ids, positions):
 def spoil_free_cells(engine):
     free = engine.cache.stack[: engine.cache.free].tolist()
     if engine.backend == "numba":
-        engine._backend.ops.kv.cells[:, :, :, free] = np.nan
+        engine._backend.kv.cells[:, :, :, free] = np.nan
+    elif engine.backend == "reference":
+        engine._backend.kv.cells[:, :, free] = np.nan
     else:
-        engine._backend.kv[:, free] = np.nan
+        engine._backend.kv.cells[:, free] = np.nan
 
 
 def test_fork_rewind_scatter_and_defrag_change_no_logit(make, model):
@@ -93,7 +93,7 @@ def test_a_cell_added_by_hand_holds_no_stale_values(make, model):
 
 def test_a_full_context_rolls_over(make, one_layer):
     engine, prompt = make(one_layer, 16), tokens(14)
-    made = list(Generation(engine, prompt, 30, Sampler(), keep=4))
+    made = list(wb.Generation(engine, prompt, wb.SamplingParams(30), keep=4))
     held = engine.cache.tokens[engine.cache.of(0)].tolist()
     assert len(made) == 30 and held == prompt[:4] + made[-1 - (len(held) - 4) : -1]
     assert make(one_layer).prefill(held).argmax() == made[-1]

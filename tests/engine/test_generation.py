@@ -5,14 +5,12 @@ import pytest
 
 import workbench as wb
 from tests.support import rewrite, tokens
-from workbench.engine.generation import Generation
-from workbench.engine.sampling import Sampler
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
 
 
 def generated(engine, prompt, count=6, **options):
-    return list(Generation(engine, prompt, count, Sampler(), **options))
+    return list(wb.Generation(engine, prompt, wb.SamplingParams(count), **options))
 
 
 def test_greedy_text_is_prefill_then_decode(engine):
@@ -42,8 +40,9 @@ def test_sampling_follows_its_seed(engine):
     ],
 )
 def test_draws_have_the_right_frequencies(options, weights):
-    sampler = Sampler(**options, seed=0)
-    shares = np.bincount([sampler(LOGITS) for _ in range(3000)], minlength=4) / 3000
+    params = wb.SamplingParams(**options)
+    random = np.random.default_rng(0)
+    shares = np.bincount([params.sample(LOGITS, random) for _ in range(3000)], minlength=4) / 3000
     assert np.array_equal(shares > 0, np.array(weights) > 0)
     assert np.abs(shares - np.array(weights) / sum(weights)).max() < 0.03
 
@@ -63,21 +62,21 @@ def test_a_nan_among_the_weights_is_an_error(model, odd_file, tmp_path, name, we
 )
 def test_reuse_computes_only_what_is_new(engine, model, monkeypatch, prompt, rows):
     generated(engine, tokens(20))
-    lengths, prefill = [], engine.prefill
-    monkeypatch.setattr(engine, "prefill", lambda ids, *a, **k: (lengths.append(len(ids)), prefill(ids, *a, **k))[1])
+    steps, step = [], engine.step
+    monkeypatch.setattr(engine, "step", lambda own: steps.append(own) or step(own))
     fresh = wb.Engine(model)
     assert generated(engine, prompt, reuse=True) == generated(fresh, prompt)
-    assert lengths == [rows]
+    assert list(steps[0].positions) == list(range(len(prompt) - rows, len(prompt)))
     assert np.array_equal(engine.decode(1), fresh.decode(1))
 
 
 def test_reuse_after_an_interrupt(engine, model, monkeypatch):
     run = engine._backend.run
 
-    def interrupt_third_step(forward, batch, greedy):
+    def interrupt_third_step(forward, batch, *options):
         if batch.positions[0] == 8:
             raise KeyboardInterrupt
-        return run(forward, batch, greedy)
+        return run(forward, batch, *options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(engine._backend, "run", interrupt_third_step)
@@ -97,7 +96,7 @@ def test_a_generation_left_halfway_blocks_nobody(engine):
 
 def test_generations_on_two_sequences_take_turns(engine):
     expected = [generated(engine, tokens(5, seq)) for seq in (1, 2)]
-    pairs = zip(*(Generation(engine, tokens(5, seq), 6, Sampler(), seq=seq) for seq in (1, 2)), strict=True)
+    pairs = zip(*(wb.Generation(engine, tokens(5, seq), wb.SamplingParams(6), seq=seq) for seq in (1, 2)), strict=True)
     assert [list(own) for own in zip(*pairs, strict=True)] == expected
 
 

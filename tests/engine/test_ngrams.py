@@ -3,7 +3,6 @@
 import functools
 import operator
 import tracemalloc
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +11,8 @@ import pytest
 import workbench as wb
 from tests.conftest import ODD
 from tests.support import all_logits, random_model, tokens
-from workbench.measure.depth import fill
-from workbench.measure.results import Row
-from workbench.measure.soak import conversation, fit
-from workbench.model.synth import NGRAM_SHAPE, SHAPES
+from workbench.measure.fill import fill
+from workbench.sources.synth import NGRAM_SHAPE, SHAPES
 
 CONFIG = replace(
     ODD, context=2**18, window=70, ngram_size=3, ngram_heads=2, ngram_rows=100, architecture="workbench-ngram"
@@ -93,15 +90,3 @@ def test_a_deep_step_makes_nothing_the_size_of_the_pool(asking):
 
 def test_the_named_shape_fits_256k_cells_in_4_gb():
     assert 2 * SHAPES[NGRAM_SHAPE].kv_values_per_token * 2**18 < 4e9
-
-
-@pytest.mark.parametrize(("requests", "seed"), [(10, 0), (10, 1), (407, 2)])
-def test_the_soak_has_three_rollovers_and_leaks_no_cell(asking, requests, seed):
-    engine, events = wb.Engine(asking, context=2048, lookup="verify"), Counter()
-    assert sum(1 for _ in conversation(engine, requests, seed, events)) == requests
-    assert events["rollover"] >= 3 and engine.cache.free == 2048 - engine.length()
-
-
-def test_the_fit_by_hand():
-    rows = [Row(arm="a", metric="m", unit="ms", depth=1000 * x, samples=[y]) for x, y in [(0, 1), (1, 3), (2, 2)]]
-    assert fit(rows) == pytest.approx((1.5, 0.5, 0.25))

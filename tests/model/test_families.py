@@ -5,13 +5,14 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+import torch
 
 import workbench as wb
 from tests.hf_models import hf_logits, save_random_model
 from tests.support import all_logits, llama_cpp_logits, rewrite, tokens, write
-from workbench.measure.transformers_twin import transformers_twin
-from workbench.model.sources import convert
+from workbench.bench.hf_model import hf_model
 from workbench.model.tensors import Type
+from workbench.sources.load import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU")
 
@@ -128,7 +129,7 @@ def test_q8_0_errs_about_as_much_as_llama_cpp(build, tmp_path, case):
 @each_case
 def test_the_transformers_peer_is_the_same_model(build, case):
     path, expected, _ = build(case)
-    assert error(hf_logits(transformers_twin(wb.load(path), 512), IDS), expected) < 1e-4
+    assert error(hf_logits(hf_model(wb.load(path), 512), IDS), expected) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -191,3 +192,34 @@ def test_a_file_written_without_our_converter(build, tmp_path, case):
         writer.add_tensor(name, values)
     write(writer)
     assert error(all_logits(ours(tmp_path / "m.gguf"), IDS), expected) < 2e-3
+
+
+@each_case
+def test_the_reference_backend_matches_transformers(build, case):
+    path, expected, _ = build(case)
+    assert error(all_logits(ours(path, backend="reference"), IDS), expected) < 2e-5
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("numba", 5e-3), ("torch", 1e-4), ("reference", 1e-4)])
+@each_case
+def test_inspect_matches_transformers_hidden_states_and_attentions(build, case, backend, limit):
+    path, logits, hf = build(case)
+    with torch.no_grad():
+        theirs = hf(torch.tensor([IDS]), output_hidden_states=True, output_attentions=True)
+        view = ours(path, backend=backend).inspect(IDS)
+        hidden = [*view.hidden[:-1], hf.model.norm(torch.tensor(view.hidden[-1])).numpy()]  # theirs has the last norm
+    for got, expected in zip([*hidden, *view.attention], [*theirs.hidden_states, *theirs.attentions], strict=True):
+        assert error(got, expected[0].numpy()) < limit
+    for values, layer in zip(view.values, theirs.past_key_values.layers, strict=True):
+        expected = layer.values[0].transpose(0, 1).numpy()  # with a window, it keeps only the latest
+        assert error(values[-len(expected) :], expected) < limit
+    assert error(view.logits, logits) < limit
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch", "reference"])
+@pytest.mark.parametrize("case", ["llama 2", "mistral", "phi3, long factors", "granite"])
+def test_perplexity_matches_transformers(build, case, backend):
+    path, _, hf = build(case)
+    with torch.no_grad():
+        expected = hf(torch.tensor([IDS]), labels=torch.tensor([IDS])).loss.exp().item()
+    assert wb.perplexity(ours(path, backend=backend), IDS) == pytest.approx(expected, rel=3e-4)

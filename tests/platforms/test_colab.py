@@ -10,9 +10,9 @@ import pytest
 
 from tests.platforms.front_end import front_end
 from tests.support import ROOT, python
-from workbench.measure.results import read_results
+from workbench.lab.views import TINTS
+from workbench.results.format import read_file
 from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
-from workbench.teach.views import TINTS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")
 PINS = Path(__file__).with_name("colab.txt")
@@ -70,7 +70,7 @@ def test_a_lesson_runs_and_its_controls_answer(colab, tmp_path, path):
     with front_end(colab, tmp_path) as page:
         for source in code(path):
             page.run(source)
-        assert read_results(tmp_path / f"results/{path.stem}.json").takeaway and not page.questions
+        assert read_file(tmp_path / f"results/{path.stem}.json").takeaway and not page.questions
         assert page.images and all(image["alt"] for image in page.images)
 
         changes = []

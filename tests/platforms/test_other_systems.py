@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from tests.support import ROOT, python
 from workbench import files
 from workbench.measure.machine import describe_machine
-from workbench.measure.results import write_csv
+from workbench.results.tables import write_csv
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

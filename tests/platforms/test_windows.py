@@ -8,15 +8,17 @@ import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import workbench as wb
 from tests.support import KEEP_A_ROW, ROOT, notebook, python
+from workbench.bench import race as bench
+from workbench.bench.peers import Setup
 from workbench.cli import main
 from workbench.files import write_text
-from workbench.measure import bench
-from workbench.measure.contestants import Setup
-from workbench.measure.results import read_results, write_csv
+from workbench.results.format import read_file
+from workbench.results.tables import write_csv
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows: run scripts/wine.sh")
 MODELS = ROOT / "tests/released/e5f113d/models"
@@ -58,14 +60,19 @@ def test_bench_writes_csv_with_single_line_ends():
     assert [row["n_prompt"] for row in csv.DictReader(io.StringIO(out.decode()))] == ["2", "4", "8"]
 
 
+def busy(pid):
+    return sum(psutil.Process(pid).cpu_times()[:2]) > 0.2  # a launcher only waits
+
+
 def test_bench_watches_its_worker_and_not_the_launcher(monkeypatch):
-    watched, launchers = [], []
-    watch, popen = bench.LoadWatch, subprocess.Popen
-    monkeypatch.setattr(bench, "LoadWatch", lambda threads, helpers: watched.extend(helpers) or watch(threads, helpers))
-    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: launchers.append(popen(*a, **k)) or launchers[-1])
+    watched = []
+    watch = bench.LoadWatch
+    monkeypatch.setattr(
+        bench, "LoadWatch", lambda threads, helpers: watched.extend(map(busy, helpers)) or watch(threads, helpers)
+    )
     setup = Setup("workbench", str(MODELS / "synthetic.gguf"), 8, 1, 8)
     list(bench.bench(setup, [bench.Test(4, 0, 0)], [], 1))
-    assert len(watched) == 1 and (watched[0] != launchers[0].pid) == (sys.prefix != sys.base_prefix)
+    assert watched == [True]
 
 
 def test_a_file_that_a_scanner_holds_for_a_moment_is_replaced(tmp_path):
@@ -87,7 +94,7 @@ def test_a_table_that_is_open_in_excel_stops_nothing(tmp_path, capsys):
 
 def test_check_expands_wildcards_and_survives_a_killed_kernel(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    imports = "from workbench.teach.exercises import check"
+    imports = "from workbench.lab.exercises import check"
     notebook("ann.ipynb", imports, "check('answer_time', 2.5)")
     notebook("bob.ipynb", imports, "check('answer_time', 2.5)", "while True: pass")
     assert main(["check", "*.ipynb", "--timeout", "40"]) == 0
@@ -113,5 +120,5 @@ def test_a_sweep_and_a_comparison(tmp_path):
 @pytest.mark.parametrize("name", ["00_start", "02_gpu_split", "03_cpu_batching", "playground"])
 def test_a_lesson_runs_on_the_default_model(tmp_path, name):
     python("-m", "workbench", "run", name, "--quick", "-o", tmp_path)
-    results = read_results(tmp_path / name / f"{name}.json")
+    results = read_file(tmp_path / name / f"{name}.json")
     assert results.takeaway and results.machine["system"].startswith("Windows")

@@ -2,8 +2,12 @@
 
 import csv
 import hashlib
+import importlib
+import inspect
 import json
+import pkgutil
 import shutil
+from collections import Counter
 from dataclasses import asdict
 
 import numpy as np
@@ -12,7 +16,8 @@ import pytest
 import workbench as wb
 from tests.support import ROOT, python
 from workbench.cli import main
-from workbench.measure.results import read_results
+from workbench.compat import MOVED
+from workbench.results.format import read_file
 
 RELEASE = ROOT / "tests/released/e5f113d"
 NOTEBOOKS = sorted(RELEASE.glob("notebooks/*.ipynb"))
@@ -41,13 +46,53 @@ def run(tmp_path_factory):
 def test_a_released_notebook_runs_to_its_end(run, name):
     folder, said = run
     assert f"{name}: done" in said, said
-    results = read_results(folder / name / f"{name}.json")
+    results = read_file(folder / name / f"{name}.json")
     assert results.takeaway and results.charts
 
 
 @pytest.mark.parametrize("path", [*RELEASE.glob("run/*/*.json"), *RELEASE.glob("sweep/points/*/*.json")])
 def test_a_results_file_opens_whole(path):
-    assert {"format": 1, **asdict(read_results(path))} == json.loads(path.read_bytes())
+    stored = json.loads(path.read_bytes())
+    stored["rows"] = [row | {"conditions": {}} for row in stored["rows"]]
+    assert {"format": 1, **asdict(read_file(path))} == stored
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_an_old_path_imports(old):
+    assert importlib.import_module(f"workbench.{old}").__name__ == f"workbench.{MOVED[old]}"
+
+
+def test_all_that_the_released_notebooks_import_still_takes_its_arguments():
+    for name, arguments in json.loads(RELEASE.with_name("e5f113d-names.json").read_bytes()).items():
+        found = pkgutil.resolve_name(name)
+        if arguments:
+            now = list(inspect.signature(getattr(found, "py_func", found)).parameters)
+            assert now[: len(arguments)] == arguments, name
+
+
+def test_the_released_notebooks_rows_have_their_true_units(run):
+    units = wb.read_results(run[0]).groupby(["lesson", "experiment"])["unit"].agg(set)
+    assert units["07_kv_index", "lookups a second"] == units["08_soak", "tidy scan"] == {"lookups/s"}
+    assert units["07_kv_index", "upkeep"] == {"tok/s", "steps/s"}
+    assert units["12_prefix_sharing", "requests a second"] == {"requests/s"}
+
+
+@pytest.mark.parametrize(("requests", "seed"), [(10, 0), (10, 1), (407, 2)])
+def test_the_released_soak_has_three_rollovers_and_leaks_no_cell(requests, seed):
+    from workbench.measure.soak import conversation
+
+    engine = wb.Engine(wb.load("synth:tiny"), context=2048)
+    events = Counter()
+    assert sum(1 for _ in conversation(engine, requests, seed, events)) == requests
+    assert events["rollover"] >= 3 and engine.cache.free == 2048 - engine.length()
+
+
+def test_the_released_fit_by_hand():
+    from workbench.measure.results import Row
+    from workbench.measure.soak import fit
+
+    rows = [Row(arm="a", metric="m", unit="ms", depth=1000 * x, samples=[y]) for x, y in [(0, 1), (1, 3), (2, 2)]]
+    assert fit(rows) == pytest.approx((1.5, 0.5, 0.25))
 
 
 def test_a_run_and_a_half_finished_sweep_can_be_compared(tmp_path):
@@ -71,7 +116,7 @@ def test_a_half_finished_sweep_resumes(tmp_path, capsys):
     folder = shutil.copytree(RELEASE / "sweep", tmp_path / "sweep")
     (finished,) = folder.glob("points/*")
     before = contents(finished)
-    flags = ["--quick", "-p", "model", "synth:tiny", "--grid", "seed=0,1", "-o", str(folder)]
+    flags = ["--quick", "-p", "model", "synth:tiny", "--grid", "seed=0,1", "--passes", "2", "-o", str(folder)]
     assert main(["sweep", str(RELEASE / "notebooks/01_cpu_split.ipynb"), *flags]) == 0
     assert "2 points, of which 1 are done already" in capsys.readouterr().err
     assert contents(finished) == before

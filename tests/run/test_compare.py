@@ -3,12 +3,13 @@ import json
 from xml.etree import ElementTree
 
 from workbench.cli import main
-from workbench.measure.results import Results, Row, write_results
+from workbench.results.format import Measurement, Results
+from workbench.results.tables import write_results
 
 
 def hand_in(folder, small, large, threads=2):
     rows = [
-        Row(
+        Measurement(
             lesson="l", experiment="e", arm="a", batch_size=size, threads=threads, metric="m", unit="u", samples=samples
         )
         for size, samples in ((1, small), (8, large))
@@ -55,3 +56,12 @@ def test_folders_whose_names_are_not_utf_8_or_hold_control_characters(tmp_path):
     assert main(["compare", str(tmp_path / "class"), "-o", str(tmp_path / "out")]) == 0
     assert "Jos\\udce9" in (tmp_path / "out/comparison.csv").read_text()
     assert ElementTree.parse(tmp_path / "out/charts/01.svg").getroot().tag.endswith("svg")
+
+
+def test_the_terminal_says_that_runs_were_disturbed_and_how_they_differ(tmp_path, capsys):
+    for name, threads, rate in (("a", 1, 1), ("b", 2, 25)):
+        row = Measurement(arm="a", metric="m", unit="tok/s", samples=[rate] * 2, threads=threads, disturbed=True)
+        write_results(tmp_path / name, Results("l", "2026", {}, {}, [row]))
+    assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "-o", str(tmp_path / "out")]) == 0
+    out, err = capsys.readouterr()
+    assert "cannot tell: disturbed" in out and "threads" in out and "higher" not in out and "Disturbed" in err

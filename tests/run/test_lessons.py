@@ -1,12 +1,16 @@
 """The real lessons on the real model, as `workbench run --quick` runs them."""
 
+import ast
 import re
 from urllib.parse import unquote
 
 import pytest
 
+import workbench as wb
 from tests.support import ROOT, python
-from workbench.measure.results import read_results
+from workbench import lab
+from workbench.cli import main
+from workbench.results.format import read_file
 from workbench.run import parameter_docs
 from workbench.run.notebooks import all_lessons, course_pages, defaults, read_notebook
 
@@ -34,7 +38,7 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
 
 @each_lesson
 def test_a_lesson_leaves_results_and_charts(out, path):
-    results = read_results(out / path.stem / f"{path.stem}.json")
+    results = read_file(out / path.stem / f"{path.stem}.json")
     assert results.takeaway and results.charts and results.machine["cpu"]
     assert any(row.origin == "measured" for row in results.rows)
     for chart in results.charts:
@@ -61,7 +65,7 @@ def test_plain_papermill_runs_a_lesson_from_any_folder(tmp_path):
     flags = [word for name, value in values.items() for word in ("-p", name, value)]
     (lesson,) = (path for path in all_lessons() if path.stem == "03_cpu_batching")
     python("-m", "papermill", lesson, "out.ipynb", *flags, cwd=tmp_path)
-    parameters = read_results(tmp_path / "results/03_cpu_batching.json").parameters
+    parameters = read_file(tmp_path / "results/03_cpu_batching.json").parameters
     assert (parameters["batch_sizes"], parameters["prompt_lengths"], parameters["prompt_tokens"]) == (
         [1, 8, 32],
         [4, 8],
@@ -84,3 +88,70 @@ def test_the_first_page_lists_every_lesson_and_no_link_is_broken():
     for path in [*all_lessons(), *course_pages(), ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\(([\w./-]+\.(?:md|ipynb|png))[#)]", path.read_text()):
             assert (path.parent / link).exists(), (path.name, link)
+
+
+@pytest.mark.parametrize(
+    "path", [*all_lessons(), *ROOT.glob("notebooks/templates/*.ipynb")], ids=lambda path: path.stem
+)
+def test_a_lesson_uses_only_what_is_documented_for_readers(path):
+    code = "\n".join(cell.source for cell in read_notebook(path).cells if cell.cell_type == "code")
+    nodes = list(ast.walk(ast.parse(code)))
+    imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
+    assert {line for line in imports if "workbench" in line} == {"import workbench as wb", "from workbench import lab"}
+    assert "wb.load(" in code and ("wb.Engine(" in code or "eager_and_graphs(" in code or path.stem == "playground")
+    assert set(re.findall(r"\bwb\.(\w+)", code)) <= set(wb.__all__)
+    assert set(re.findall(r"\blab\.(\w+)", code)) <= set(lab.__all__)
+    assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
+    documented = (ROOT / "docs/lab.md").read_text()
+    for part, name in re.findall(r"\blab\.(charts|controls|pictures|views)\.(\w+)", code):
+        assert re.search(rf"`({part}\.)?{name}\b", documented), (part, name)
+
+
+def test_every_public_name_is_documented():
+    for module, page in ((wb, "api.md"), (lab, "lab.md")):
+        text = (ROOT / "docs" / page).read_text()
+        assert not [name for name in module.__all__ if not re.search(rf"`(wb\.)?{name}\b", text)]
+
+
+def test_every_part_of_the_source_can_be_shown():
+    assert all("<span" in lab.views.source(name).data for name in lab.views.SOURCES)
+
+
+def test_rows_have_their_true_units(out):
+    units = wb.read_results(out).groupby(["lesson", "experiment"])["unit"].first()
+    assert (
+        units["07_kv_index", "lookup alone"] == units["07_kv_index", "upkeep"] == units["08_soak", "tidy scan"] == "µs"
+    )
+    assert units["12_prefix_sharing", "first token"] == "ms"
+
+
+def tiny_run(tmp_path, lesson, **values):
+    flags = [word for name, value in values.items() for word in ("-p", name, str(value))]
+    assert main(["run", lesson, "--quick", "-p", "model", "synth:tiny", *flags, "-o", str(tmp_path / "out")]) == 0
+    return read_file(next(tmp_path.glob("out/[0-9]*/*.json")))
+
+
+def test_lesson_03_claims_no_plateau_from_two_sizes_and_reads_a_prompt_file(tmp_path):
+    (tmp_path / "p.txt").write_text("word " * 20)
+    results = tiny_run(tmp_path, "3", batch_sizes="1,2", prompt_file=tmp_path / "p.txt")
+    assert "No plateau was reached" in results.takeaway and "arithmetic is the limit" not in results.takeaway
+    own = len(wb.load_tokenizer("synth:tiny").encode(("word " * 20).strip()))
+    assert {row.prompt_tokens for row in results.rows if row.experiment == "batch size"} == {own}
+
+
+def test_lesson_03_with_one_batch_size_measures_that_one(tmp_path):
+    rows = tiny_run(tmp_path, "3", batch_size=8).rows
+    assert {row.batch_size for row in rows if row.arm == "batched"} == {8}
+
+
+def test_the_soaks_shares_come_with_an_interval_or_a_doubt(out):
+    takeaway = read_file(out / "08_soak/08_soak.json").takeaway
+    assert len(re.findall(r"cannot tell that depth|accounted for \d+% to \d+%", takeaway)) == 2
+
+
+def test_the_experiments_page_runs_as_it_is_printed(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks).replace("wb.load()", "wb.load('synth:tiny')"))
+    python("page.py", cwd=tmp_path)
+    assert {"perplexity", "throughput"} <= set(wb.read_results(tmp_path / "results")["metric"])
+    assert list(tmp_path.glob("results/*.png"))

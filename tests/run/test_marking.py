@@ -7,7 +7,7 @@ from tests.support import notebook
 from workbench.cli import main
 from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
 
-IMPORT = "from workbench.teach.exercises import check"
+IMPORT = "from workbench.lab.exercises import check"
 
 
 def test_students_copies_have_hints_but_no_solutions(tmp_path, capsys):

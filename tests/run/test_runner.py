@@ -1,14 +1,17 @@
 """`workbench run` on small notebooks that go wrong in the ways that real ones do."""
 
 import json
+import re
+from pathlib import Path
 
+import nbformat
 import pytest
 
 from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main
+from workbench.run import runner
 from workbench.run.folder import locked
-from workbench.run.lab import copy_lessons
-from workbench.run.notebooks import all_lessons, course_pages, find_lesson
+from workbench.run.notebooks import find_lesson, read_notebook
 
 FAULTS = {
     "plain": ("1 / 0", "ZeroDivisionError"),
@@ -20,7 +23,7 @@ FAULTS = {
         "ZeroDivisionError",
     ),
     "control": (
-        "from workbench.teach import controls as c; s = c.slider('x', [1, 0])\n"
+        "from workbench.lab import controls as c; s = c.slider('x', [1, 0])\n"
         "c.live(lambda x: str(1 / x), x=s); s.value = 0",
         "ZeroDivisionError",
     ),
@@ -114,11 +117,41 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert done.returncode == 1 and "Another run" in done.stderr
 
 
-def test_lab_copies_only_missing_lessons(tmp_path):
-    (tmp_path / "00_start.ipynb").write_text("my work")
-    copy_lessons(tmp_path)
-    assert (tmp_path / "00_start.ipynb").read_text() == "my work"
-    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in [*all_lessons(), *course_pages()]}
+def dead_links(folder):
+    pages = [page for page in folder.rglob("*.html") if "earlier" not in page.parts]
+    links = [(page, link) for page in pages for link in re.findall('href="([^"#]+)', page.read_text())]
+    return [link for page, link in links if not (page.parent / link).exists()]
+
+
+def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    paths = [notebook(tmp_path / f"{name}.ipynb", KEEP_A_ROW) for name in ("00_start", "01_cpu_split", "c")]
+    first = read_notebook(Path(paths[0]))
+    first.cells.append(nbformat.v4.new_markdown_cell("[Next](01_cpu_split.ipynb)"))
+    nbformat.write(first, paths[0])
+    execute = runner.execute
+
+    def interrupted(path, *arguments):
+        if path.stem == "01_cpu_split":
+            raise KeyboardInterrupt
+        return execute(path, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "execute", interrupted)
+        assert main(["run", *paths, "-o", str(out)]) == 130
+    assert "1 of 3" in (out / "index.html").read_text() and not dead_links(out)
+    for path in paths[1:]:
+        assert main(["run", path, "-o", str(out)]) == 0
+    index = (out / "index.html").read_text()
+    assert index.count("Read the lesson") == 3 and "not finished" not in index and not dead_links(out)
+    assert "01_cpu_split.html" in (out / "00_start/00_start.html").read_text()
+    assert (out / "results.csv").read_text().count("kept-arm") == 3
+
+
+def test_the_index_and_the_terminal_say_what_was_disturbed(tmp_path, capsys):
+    cell = "from workbench import lab\nrun = lab.Experiment('e', output_dir)\nrun.record('m', 1, disturbed=True)"
+    assert main(["run", notebook(tmp_path / "a.ipynb", cell, "run.finish('Done.')"), "-o", str(tmp_path / "out")]) == 0
+    assert "a: Disturbed" in capsys.readouterr().err and "Disturbed" in (tmp_path / "out/index.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["3", "03", "cpu_batching", "03_cpu_batching", "03_cpu_batching.ipynb"])

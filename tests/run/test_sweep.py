@@ -19,16 +19,15 @@ from workbench.run.plan import Plan, points, read_plan
 # Notes each start and end in `log`, and waits while a file named for its size exists.
 POINT = """
 import os, pathlib, time
-from workbench.measure.results import Row
-from workbench.teach.lesson import Lesson
+from workbench import lab
 note = lambda event: print(event, size, os.getppid(), file=open(log, "a"), flush=True)
 assert "MALLOC_TRIM_THRESHOLD_" not in os.environ  # Dask sets it for its workers
 note("start")
 while pathlib.Path(f"{log}.{size}").exists():
     time.sleep(0.05)
-lesson = Lesson("toy", model, None, None, 0, 1, False, output_dir)
-lesson.keep("e", [Row(arm="a", model=model, metric="m", unit="u", samples=[8 / size, 9 / size])])
-lesson.finish("Done.")
+run = lab.Experiment("toy", output_dir)
+run.record("m", [8 / size, 9 / size], arm="a", unit="u", model=model)
+run.finish("Done.")
 note("end")
 """
 
@@ -175,3 +174,61 @@ def test_a_point_that_the_first_release_finished_counts_unless_its_folder_was_sw
         (tmp_path / "other").rename("hf")
     assert main(["sweep", "a.ipynb", "--grid", "model=hf"]) == 0
     assert f"{done} are done already" in capsys.readouterr().err
+
+
+# A stand-in for a timing. Its first run at size 2 falls into a slow spell.
+DRIFTS = """
+import pathlib
+from workbench import lab
+starts = pathlib.Path(f"starts.{size}.{kind}")
+count = len(starts.read_text()) + 1 if starts.exists() else 1
+starts.write_text("x" * count)
+ms = (100 if (size, kind) == (4, "b") else 140) * (1.4 if (size, count) == (2, 1) else 1)
+lab.Experiment("toy", output_dir).record("time", [ms, 1.01 * ms], arm="a", unit="ms")
+"""
+
+
+def test_reruns_tell_a_slow_spell_from_a_difference_and_the_winner_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    path = notebook("toy.ipynb", DRIFTS, parameters="size = 1\nkind = 'a'\noutput_dir = ''")
+    command = ["sweep", path, "--grid", "kind=b", "--grid", "size=1,2,4", "--passes", "3"]
+    assert main(command) == 0
+    assert "time, a: the best is kind=b, size=4 (100 ms)" in capsys.readouterr().err.replace("winner", "best")
+    compared = list(csv.DictReader(Path("sweep/comparison.csv").read_text().splitlines()))
+    assert [(row["verdict"], row["runs"]) for row in compared] == [
+        ("baseline", "3"),
+        ("within noise", "3"),
+        ("lower", "3"),
+    ]
+    assert wb.read_results("sweep").sort_values("grid_size")["grid_size"].tolist() == [1, 2, 4]
+    assert "<!-- size -->" in Path("sweep/charts/01.svg").read_text()  # the x axis
+    assert main(command) == 0 and Path("starts.1.b").read_text() == "xxx"
+
+
+def test_a_notebook_that_records_nothing_gets_a_warning(tmp_path, capsys):
+    assert main(["sweep", notebook(tmp_path / "a.ipynb", "pass"), "-o", str(tmp_path / "out")]) == 0
+    assert "warning: a recorded nothing" in capsys.readouterr().err
+
+
+def test_a_point_is_new_when_its_prompt_file_is(tmp_path):
+    (file := tmp_path / "p.txt").write_text("one")
+    plan = Plan([notebook(tmp_path / "a.ipynb", parameters="prompt_file = ''")], parameters={"prompt_file": str(file)})
+    before = points(plan)[0].name
+    file.write_text("another")
+    assert points(plan)[0].name != before
+
+
+def test_a_lost_scheduler_is_named(toy, tmp_path):
+    (tmp_path / "log.1").touch()
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
+    with distributed.LocalCluster(n_workers=1, **options) as cluster:
+        command = [sys.executable, "-m", "workbench", *toy, "--scheduler", cluster.scheduler_address]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
+            try:
+                wait_for_start(tmp_path, "1")
+                cluster.sync(cluster.scheduler.close)
+                said = sweep.communicate(timeout=120)[1]
+            finally:
+                sweep.kill()
+                (tmp_path / "log.1").unlink()
+    assert sweep.returncode == 1 and "Lost the Dask scheduler" in said

@@ -3,14 +3,12 @@ import pytest
 
 import workbench as wb
 from tests.support import rewrite, tokens
-from workbench.engine.generation import Generation
-from workbench.engine.sampling import Sampler
-from workbench.measure.serving import Arrival, Span, Trace, play
 from workbench.serving.policies import POLICIES
+from workbench.serving.workload import Arrival, Span, Trace, play
 
 
 def alone(engine, request, temperature=0.0, seed=None):
-    return list(Generation(engine, request.prompt, request.max_tokens, Sampler(temperature, seed=seed)))
+    return list(wb.Generation(engine, request.prompt, wb.SamplingParams(request.max_tokens, temperature, seed=seed)))
 
 
 def workload(random):
@@ -165,7 +163,7 @@ def test_speculation_changes_neither_tokens_nor_cache(narrow, temperature, keep)
     for seed in range(30):
         prompt, engines = tokens(14, seed, 3), [wb.Engine(narrow, context=24) for _ in range(2)]
         plain, fast = (
-            Generation(e, prompt, 20, Sampler(temperature, seed=seed), keep=keep, draft=d)
+            wb.Generation(e, prompt, wb.SamplingParams(20, temperature, seed=seed, draft=d), keep=keep)
             for e, d in zip(engines, [None, "lookup"], strict=True)
         )
         assert list(plain) == list(fast) and engines[0].length() == engines[1].length()
@@ -176,7 +174,7 @@ def test_speculation_changes_neither_tokens_nor_cache(narrow, temperature, keep)
 def test_copying_on_the_real_model_takes_few_steps():
     engine = wb.Engine(wb.load(weight_type="q8_0"))
     text = "The ferry left the harbour at dawn, and by the time the fog had lifted, nobody could see the shore."
-    generation = Generation(engine, f"{text}\n{text}\nThe ferry", 16, Sampler(), draft="lookup")
+    generation = wb.Generation(engine, f"{text}\n{text}\nThe ferry", wb.SamplingParams(16, draft="lookup"))
     made = list(generation)
     assert "harbour at dawn" in engine.model.tokenizer.decode(made) and len(generation.checks) <= 4
 
@@ -191,11 +189,11 @@ def test_a_request_that_must_wait_evicts_nothing(model):
     assert late.state == "waiting" and [1] * 10 in scheduler._prefixes.prompts.values()
 
 
-def test_after_broken_logits_the_other_requests_go_on(engine, model):
+def test_after_non_finite_logits_the_other_requests_go_on(engine, model):
     scheduler = wb.Scheduler(engine)
     broken, healthy = scheduler.submit([1, 2], 9, 1.0), scheduler.submit([3, 4], 9)
     scheduler.step()
-    engine._backend.ops.kv.cells[:, :, :, engine.cache.of(broken._seq)] = np.nan
+    engine._backend.kv.cells[:, :, :, engine.cache.of(broken.seq)] = np.nan
     with pytest.raises(wb.WorkbenchError, match="NaN"):
         scheduler.step()
     scheduler.cancel(broken)

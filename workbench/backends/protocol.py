@@ -1,6 +1,7 @@
 """What a backend must offer. The forward pass is written in these operations and knows nothing else."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.cache.index import CellIds
+from workbench.model.config import Config
 from workbench.model.weights import Weights
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 ALIGNMENT = 64  # a window drops cells from a list only so many at a time, so that tile edges stay where they were
-BROKEN = -1  # stands for the best token when the logits hold NaN or inf
+NON_FINITE = -1  # stands for the best token when the logits hold NaN or inf
 
 
 @dataclass(frozen=True)
@@ -31,35 +33,76 @@ class Batch:
     ngram_rows: Ints = field(default_factory=lambda: np.empty((0, 0), np.int64))  # (rows, heads), if there is a table
 
 
-class Operations(Protocol):
-    """Activations are (rows, values) in the backend's own form. One is valid until the next layer makes its like."""
+class Operations(ABC):
+    """One step's operations. Activations are (rows, values) in the backend's own form.
 
+    Every operation returns new activations and leaves its arguments as they were, so any two can be combined.
+    A row of `qkv` holds all query heads, then all key heads, then all value heads.
+    """
+
+    config: Config
+
+    @abstractmethod
     def embed(self, table: Any) -> Any:
         """Each token's row of the embedding table, times the config's embedding_scale."""
 
-    def add_ngrams(self, x: Any, table: Any) -> Any:
-        """x plus each row's n-gram rows of the table, side by side."""
+    @abstractmethod
+    def embed_ngrams(self, table: Any) -> Any:
+        """Each token's rows of the n-gram table, side by side."""
 
+    @abstractmethod
     def norm(self, x: Any, weight: Any) -> Any:
         """weight * x / sqrt(mean(x²) + eps), row by row."""
 
-    def matmul(self, x: Any, matrix: Any, add: Any = None) -> Any:
-        """x @ matrix.T + its bias. With `add`, which may be overwritten: add + the config's residual_scale × that."""
+    @abstractmethod
+    def matmul(self, x: Any, matrix: Any) -> Any:
+        """x @ matrix.T, plus its bias if it has one."""
 
+    @abstractmethod
+    def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
+        """x + scale * y."""
+
+    @abstractmethod
     def norm_heads(self, qkv: Any, weight: Any) -> Any:
-        """`norm` for each head of Q and of K."""
+        """`norm` for each query head and each key head."""
 
+    @abstractmethod
+    def rope(self, qkv: Any) -> Any:
+        """Rotate each query head and each key head by its row's position."""
+
+    @abstractmethod
     def store_kv(self, layer: int, qkv: Any) -> None:
-        """Rotate each row's K by its position, and write K and V to the row's cell."""
+        """Write each row's keys and values to its cell."""
 
+    @abstractmethod
     def attend(self, layer: int, qkv: Any) -> Any:
-        """Rotate each row's Q, and mix the V of the cells that it may see by softmax(Q·K)."""
+        """For each query head: softmax(q·k) over the cells that its row may see, times their values."""
 
+    @abstractmethod
     def swiglu(self, gate_up: Any) -> Any:
         """silu(first half) * second half."""
 
+    @abstractmethod
     def wanted_rows(self, x: Any) -> Any:
         """The rows that want logits, or None if none does."""
+
+    @abstractmethod
+    def from_numpy(self, values: Floats) -> Any: ...
+
+    @abstractmethod
+    def to_numpy(self, x: Any) -> Floats:
+        """A copy, which is the caller's to keep."""
+
+    # The fusions. This is what each means; a backend may do it in one kernel instead.
+
+    def norm_matmul(self, x: Any, weight: Any, matrix: Any) -> Any:
+        return self.matmul(self.norm(x, weight), matrix)
+
+    def matmul_add(self, x: Any, matrix: Any, residual: Any) -> Any:
+        return self.add(residual, self.matmul(x, matrix), self.config.residual_scale)
+
+    def swiglu_matmul_add(self, gate_up: Any, matrix: Any, residual: Any) -> Any:
+        return self.matmul_add(self.swiglu(gate_up), matrix, residual)
 
 
 Forward = Callable[[Operations, Weights[Any]], Any]
@@ -76,22 +119,45 @@ class GraphCounts:
         return time.perf_counter() - self.capture_seconds
 
 
-class Backend(Protocol):
-    """Holds one engine's K, V and scratch space."""
+class KVStore(Protocol):
+    """The keys and values of one engine's cells, in all layers."""
 
-    device: str
-    threads: int
-    cuda_graphs: bool
-    counts: GraphCounts
+    kv_type: str  # a key of KV_FORMATS
 
-    def run(self, forward: Forward, batch: Batch, greedy: bool) -> Any:
-        """Run `forward` on `batch`. Returns the caller's own logits (wanted rows, vocabulary), or if `greedy`
-        only each of those rows' best token."""
+    def read(self, layer: int, cells: CellIds) -> tuple[Floats, Floats]:
+        """Copies of the keys and of the values, each (cells, kv_heads, head_size)."""
 
-    def zero_cells(self, cells: CellIds) -> None: ...
+    def zero(self, cells: CellIds) -> None: ...
 
-    def copy_cells(self, sources: CellIds, targets: CellIds) -> None:
-        """Copy K and V. The two may overlap."""
+    def copy(self, sources: CellIds, targets: CellIds) -> None:
+        """The two may overlap."""
 
     def rotate_keys(self, cells: CellIds, delta: int) -> None:
         """Turn stored keys on by `delta` positions."""
+
+
+class Backend(ABC):
+    """Holds one engine's KV store and scratch space."""
+
+    kv: KVStore
+    weights: Weights[Any]
+    threads: int
+    counts: GraphCounts
+    device = "cpu"
+    cuda_graphs = False
+    yields_cores = False  # whether small steps leave alone the cores that other programs keep busy
+
+    @abstractmethod
+    def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
+        """Returns the caller's own logits (wanted rows, vocabulary), or if `greedy` each of those rows' best token.
+
+        With `eager`, `forward` is really called, and not replayed from a recording.
+        """
+
+    def wait(self) -> None:  # noqa: B027  (a CPU has no queue)
+        """Return once the device has done all that it was asked to."""
+
+
+def best_tokens(logits: Floats) -> Ints:
+    """(rows, vocabulary) to (rows,)."""
+    return np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NON_FINITE)

@@ -1,5 +1,6 @@
 """The sequence operations and the previous-token lookup. Ranges are [p0, p1), and a negative end is open."""
 
+import functools
 import os
 import weakref
 
@@ -8,8 +9,8 @@ import numpy as np
 from workbench.cache import lookups
 from workbench.cache.index import CellIds
 from workbench.cache.pool import BITS, EMPTY, MAX_POSITION, MAX_SEQS, NO_CELLS, Pool
+from workbench.cache.uninterruptible import uninterruptible
 from workbench.cache.verify import Verifier
-from workbench.cache.whole import whole
 from workbench.errors import one_of, whole_number
 
 LOOKUPS = ("index", "scan", "tight-scan", "verify")
@@ -27,7 +28,8 @@ class Cells(Pool):
 
     def __init__(self, size: int, lookup: str | None = None) -> None:
         super().__init__(size)
-        self.verifier, self._verifies = Verifier(), False
+        self.verifier = Verifier()
+        self._verifies = False
         self.lookup = (
             LOOKUP_FOR_SETTING[one_of(SETTING, os.environ.get(SETTING, "fast"), LOOKUP_FOR_SETTING)]
             if lookup is None
@@ -48,66 +50,73 @@ class Cells(Pool):
 
     def prev_tokens(self, seq: int, pos: int, n: int) -> list[int]:
         """The `n` tokens before `pos`, oldest first. A gap repeats the token before it; -1 stands for none."""
-        seq, n = checked_seq(seq), whole_number("n", n, 0, MAX_LOOK_BACK)
+        seq = checked_seq(seq)
+        n = whole_number("n", n, 0, MAX_LOOK_BACK)
         first = whole_number("pos", pos, 0, MAX_POSITION) - n
         with self.lock:
             if self._lookup != "verify":
                 return self._find(self._lookup, seq, first, n)
-            scan, index = (lambda: self._find("scan", seq, first, n)), (lambda: self._find("index", seq, first, n))
+            scan = functools.partial(self._find, "scan", seq, first, n)
+            index = functools.partial(self._find, "index", seq, first, n)
             return self.verifier.compare(f"sequence {seq}, position {pos}", scan, index)
 
     def _find(self, lookup: str, seq: int, first: int, n: int) -> list[int]:
         out = np.empty(n, np.int64)
         if lookup == "index":
             index = self.index[seq]
-            lookups.index(index.room, index.count, self.positions, self.tokens, first, out)
+            lookups.index(index.buffer, index.count, self.positions, self.tokens, first, out)
         else:
             scan = lookups.scan if lookup == "scan" else lookups.tight_scan
             scan(self.owners, self.stamps, self.top, seq, self.positions, self.tokens, first, out)
         return out.tolist()
 
-    @whole
+    @uninterruptible
     def add(self, seq: int, pos: int, token: int) -> None:
         """Put a token in a free cell. Gaps are allowed, and so are several cells at one position."""
-        seq, pos = checked_seq(seq), whole_number("pos", pos, 0, MAX_POSITION)
-        token = whole_number("token", token, 0, self._last_token)
+        seq = checked_seq(seq)
+        pos = whole_number("pos", pos, 0, MAX_POSITION)
+        token = whole_number("token", token, 0, self.last_token)
         self.need(1)
-        place, cells = self.index[seq].place_of(pos + 1), self.take(seq, np.array([pos]), np.array([token]))
+        place = self.index[seq].place_of(pos + 1)
+        cells = self.take(seq, np.array([pos]), np.array([token]))
         self.index[seq].splice(place, place, cells)
-        self._blank(cells)
+        self.blank_kv(cells)
 
-    @whole
+    @uninterruptible
     def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None:
         """Take `seq` off its cells in the range; -1 is every sequence. A cell is freed when its last owner goes."""
         for one in list(self.index) or [0] if checked_seq(seq, -1) == -1 else [int(seq)]:
-            start, stop = self._places(one, p0, p1)
+            start, stop = self.places(one, p0, p1)
             if start < stop:
                 self.leave(one, self.of(one)[start:stop])
                 self.index[one].splice(start, stop, NO_CELLS)
 
-    @whole
+    @uninterruptible
     def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None:
         """Let `dst` share the cells of `src` in the range. No K or V is copied."""
-        src, dst = checked_seq(src), checked_seq(dst)
-        start, stop = self._places(src, p0, p1)
-        cells, was_empty = self.of(src)[start:stop], not self.index[dst].count
+        src = checked_seq(src)
+        dst = checked_seq(dst)
+        start, stop = self.places(src, p0, p1)
+        cells = self.of(src)[start:stop]
+        was_empty = not self.index[dst].count
         new = cells[self.owners[cells, dst >> 6] & BITS[dst & 63] == 0]
         self.owners[new, dst >> 6] |= BITS[dst & 63]
         self._insert(dst, new)
         if was_empty and start == 0:
             self.index[dst].exact = min(self.index[src].exact, stop)
 
-    @whole
+    @uninterruptible
     def seq_keep(self, seq: int) -> None:
         """Remove every other sequence."""
         for other in self.index.keys() - {checked_seq(seq)}:
             self.seq_rm(other)
 
-    @whole
+    @uninterruptible
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         """Move the range by `delta` positions. Shared cells are copied first; those that fall below 0 leave."""
-        seq, delta = checked_seq(seq), whole_number("delta", delta, -MAX_POSITION - 1, MAX_POSITION)
-        start, stop = self._places(seq, p0, p1)
+        seq = checked_seq(seq)
+        delta = whole_number("delta", delta, -MAX_POSITION - 1, MAX_POSITION)
+        start, stop = self.places(seq, p0, p1)
         if not delta or start == stop:
             return
         cells = self.of(seq)[start:stop]
@@ -123,30 +132,32 @@ class Cells(Pool):
         if len(originals := moved[shared]):
             moved[shared] = copies = self.take(seq, self.positions[originals], self.tokens[originals])
             self.stamps[copies] = self.stamps[originals]
-            self._copy(originals, copies)
+            self.copy_kv(originals, copies)
             self.leave(seq, originals)
         self.positions[moved] += delta
-        self._turn(moved, delta)
+        self.turn_keys(moved, delta)
         self.index[seq].splice(start, stop, NO_CELLS)
         self._insert(seq, moved)
 
-    @whole
+    @uninterruptible
     def defrag(self) -> None:
         """Pack the used cells at the front of the pool, each sequence's together and in position order."""
         listed = np.concatenate([NO_CELLS, *(self.of(seq) for seq in sorted(self.index))])
         old = listed[np.sort(np.unique(listed, return_index=True)[1])]  # a shared cell stays with its first owner
-        new, renumbered = np.arange(len(old), dtype=np.int32), np.empty(self.size, np.int32)
+        new = np.arange(len(old), dtype=np.int32)
+        renumbered = np.empty(self.size, np.int32)
         renumbered[old] = new
-        self._copy(old[old != new], new[old != new])
+        self.copy_kv(old[old != new], new[old != new])
         for array in (self.positions, self.tokens, self.owners, self.stamps):
             array[new] = array[old]
         self.top = len(old)
-        self.positions[self.top :], self.owners[self.top :] = EMPTY, 0
+        self.positions[self.top :] = EMPTY
+        self.owners[self.top :] = 0
         self.stack[: self.free] = np.arange(self.top, self.size)[::-1]
         for index in self.index.values():
             index.cells[:] = renumbered[index.cells]
 
-    def _places(self, seq: int, p0: int, p1: int) -> tuple[int, int]:
+    def places(self, seq: int, p0: int, p1: int) -> tuple[int, int]:
         """Where the range lies in the sequence's index."""
         p0, p1 = (whole_number(name, end, -MAX_POSITION - 1, MAX_POSITION) for name, end in (("p0", p0), ("p1", p1)))
         index = self.index[seq]
@@ -163,13 +174,13 @@ class Cells(Pool):
 
     # Bare cells hold no K or V. An engine's cache overrides the rest, to keep its tensors in step.
 
-    _last_token = 2**31 - 1
+    last_token = 2**31 - 1
 
-    def _blank(self, cells: CellIds) -> None:
+    def blank_kv(self, cells: CellIds) -> None:
         pass
 
-    def _copy(self, sources: CellIds, targets: CellIds) -> None:
+    def copy_kv(self, sources: CellIds, targets: CellIds) -> None:
         pass
 
-    def _turn(self, cells: CellIds, delta: int) -> None:
+    def turn_keys(self, cells: CellIds, delta: int) -> None:
         pass

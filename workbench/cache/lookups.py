@@ -17,7 +17,8 @@ BLOCK = 1024
 def index(cells: Any, count: int, positions: Any, tokens: Any, first: int, out: Any) -> None:
     """A binary search in the sequence's own sorted cells."""
     for slot in range(len(out)):
-        low, high = 0, count
+        low = 0
+        high = count
         while low < high:
             middle = (low + high) // 2
             if positions[cells[middle]] <= first + slot:
@@ -68,9 +69,11 @@ def scan(owners: Any, stamps: Any, top: int, seq: int, positions: Any, tokens: A
 def tight_scan(owners: Any, stamps: Any, top: int, seq: int, positions: Any, tokens: Any, first: int, out: Any) -> None:
     """Still every cell, but only its 4-byte position, a vector at a time. Only a block with a hit is looked into."""
     out[:] = -1
-    low, span = np.int32(max(first, 0)), np.uint32(first + len(out) - max(first, 0))
+    low = np.int32(max(first, 0))
+    span = np.uint32(first + len(out) - max(first, 0))
     for start in range(0, top, BLOCK):
-        block, hits = positions[start : min(start + BLOCK, top)], np.int32(0)
+        block = positions[start : min(start + BLOCK, top)]
+        hits = np.int32(0)
         for i in range(len(block)):
             hits = np.int32(hits | np.int32(np.uint32(block[i] - low) < span))
         for i in range(len(block) if hits else 0):

@@ -35,7 +35,9 @@ class Pool:
         self.owners = np.zeros((size, MAX_SEQS // 64), np.int64)  # one bit for each sequence
         self.stamps = np.zeros(size, np.int64)  # when the cell was added, which breaks ties
         self.stack = np.arange(size, dtype=np.int32)[::-1].copy()  # its first `free` entries are the free cells
-        self.free, self.top, self._clock = size, 0, 0  # no cell from `top` on is in use
+        self.free = size
+        self.top = 0  # no cell from here on is in use
+        self._clock = 0
         self.index: defaultdict[int, SequenceIndex] = defaultdict(lambda: SequenceIndex(positions))
 
     def of(self, seq: int) -> CellIds:
@@ -64,9 +66,13 @@ class Pool:
         """Fill free cells. They are in no index yet."""
         count = len(tokens)
         cells = self.stack[self.free - count : self.free][::-1].copy()
-        self.free, self.top, self._clock = self.free - count, max(self.top, int(cells.max()) + 1), self._clock + count
-        self.positions[cells], self.tokens[cells] = positions, tokens
-        self.owners[cells, seq >> 6], self.stamps[cells] = BITS[seq & 63], np.arange(self._clock - count, self._clock)
+        self.free = self.free - count
+        self.top = max(self.top, int(cells.max()) + 1)
+        self._clock = self._clock + count
+        self.positions[cells] = positions
+        self.tokens[cells] = tokens
+        self.owners[cells, seq >> 6] = BITS[seq & 63]
+        self.stamps[cells] = np.arange(self._clock - count, self._clock)
         return cells
 
     def leave(self, seq: int, cells: CellIds) -> None:
@@ -77,11 +83,13 @@ class Pool:
         self.stack[self.free : self.free + len(freed)] = freed[::-1]
         self.free += len(freed)
         if self.free == self.size:  # an empty pool fills from the front again
-            self.stack[self.size - self.top :], self.top = np.arange(self.top)[::-1], 0
+            self.stack[self.size - self.top :] = np.arange(self.top)[::-1]
+            self.top = 0
 
     def append(self, seq: int, positions: NDArray[np.integer], tokens: NDArray[np.integer]) -> CellIds:
         """Add tokens whose positions rise, and follow all that `seq` holds."""
-        cells, index = self.take(seq, positions, tokens), self.index[seq]
+        cells = self.take(seq, positions, tokens)
+        index = self.index[seq]
         index.splice(index.count, index.count, cells)
         return cells
 
@@ -92,6 +100,8 @@ class Pool:
         """Go back to `mark`, even from the middle of an append: taking a cell leaves its number on the stack."""
         free, counts = mark
         taken = self.stack[self.free : free]
-        self.positions[taken], self.owners[taken], self.free = EMPTY, 0, free
+        self.positions[taken] = EMPTY
+        self.owners[taken] = 0
+        self.free = free
         for seq, count in counts.items():
             self.index[seq].splice(count, self.index[seq].count, NO_CELLS)

@@ -1,4 +1,4 @@
-"""The books of `verify`, which runs scan and index on every lookup. It reports often: silence proves nothing."""
+"""The statistics of `verify`, which runs scan and index on every lookup. It reports often: silence proves nothing."""
 
 import math
 import time
@@ -30,14 +30,17 @@ class Verifier:
     def report(self) -> None:
         """Say where things stand, unless that has just been said."""
         if self.calls != self._reported_calls:
-            self._reported_at, self._reported_calls = time.monotonic(), self.calls
+            self._reported_at = time.monotonic()
+            self._reported_calls = self.calls
             announce(str(self))
 
     def compare(self, question: str, scan: Callable[[], list[int]], index: Callable[[], list[int]]) -> list[int]:
         if not self.calls:
             scan(), index()  # loads their machine code, outside the clock
-        start, scanned = time.perf_counter(), scan()
-        middle, indexed = time.perf_counter(), index()
+        start = time.perf_counter()
+        scanned = scan()
+        middle = time.perf_counter()
+        indexed = index()
         self.index_seconds += time.perf_counter() - middle
         self.scan_seconds += middle - start
         self.calls += 1

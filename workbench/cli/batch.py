@@ -10,20 +10,27 @@ from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce
 from workbench.outputs import check_inputs_are_safe
 
+DEFAULT_PASSES = 7
+
+
+def _printable(text: str) -> str:
+    """Text from handed-in files must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
 
 def _print_table(lines: Sequence[Sequence[str]]) -> None:
-    """Text from handed-in files must not be able to steer the terminal."""
-    plain = [["".join(char if char.isprintable() else " " for char in cell) for cell in line] for line in lines]
+    plain = [list(map(_printable, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
     for line in plain:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def check(arguments: Namespace) -> None:
-    from workbench.measure.results import write_csv
+    from workbench.results.tables import write_csv
     from workbench.run.marking import Mark, mark
 
-    timeout, columns = real_number("--timeout", arguments.timeout, 1), ["notebook", "exercise", "status", "problem"]
+    timeout = real_number("--timeout", arguments.timeout, 1)
+    columns = ["notebook", "exercise", "status", "problem"]
     paths = [Path(name) for name in expanded(arguments.notebooks)]
     if arguments.output.suffix.lower() == ".ipynb":  # as from `-o handed-in/*.ipynb`
         raise WorkbenchError(
@@ -50,7 +57,8 @@ def sweep(arguments: Namespace) -> None:
     if len(files) > 1:
         raise WorkbenchError("Name only one sweep file.")
     plan = plans.read_plan(files[0]) if files else plans.Plan()
-    grid, fixed = plans.grid_flags(arguments.grid), dict(arguments.parameter)
+    grid = plans.grid_flags(arguments.grid)
+    fixed = dict(arguments.parameter)
     plan.lessons += [name for name in names if name not in files]
     plan.grid = {name: values for name, values in plan.grid.items() if name not in fixed} | grid
     plan.parameters = {name: value for name, value in plan.parameters.items() if name not in grid} | fixed
@@ -59,7 +67,12 @@ def sweep(arguments: Namespace) -> None:
     if arguments.dry_run:
         _print_table([[point.lesson, repr(point.parameters)] for point in points])
         return
-    failures = sweep(points, arguments.output, arguments.timeout, arguments.scheduler, [*files, *plan.lessons])
+    inputs = [*files, *plan.lessons]
+    failures, compared = sweep(
+        points, arguments.output, arguments.timeout, arguments.scheduler, inputs, arguments.passes
+    )
+    for line in [*compared.findings, *(f"warning: {warning}" for warning in compared.warnings)]:
+        announce(_printable(line))
     print(arguments.output / "index.html")
     if failures:
         raise WorkbenchError(
@@ -70,13 +83,16 @@ def sweep(arguments: Namespace) -> None:
 def compare(arguments: Namespace) -> None:
     from workbench.run.compare import compare_folders
 
-    entries = compare_folders([Path(name) for name in expanded(arguments.folders)], arguments.output)
-    lines = [
-        [e.row.lesson, e.row.experiment, e.case, e.run, "" if e.ratio is None else f"{e.ratio:.2f}", e.verdict]
-        for e in entries
-        if e.verdict != "baseline"
-    ]
-    _print_table([["lesson", "experiment", "case", "run", "ratio", "verdict"], *lines])
+    compared = compare_folders([Path(name) for name in expanded(arguments.folders)], arguments.output)
+    lines = [["lesson", "experiment", "case", "run", "ratio", "verdict", "95% interval", "differs in"]]
+    for entry in (entry for entry in compared.entries if entry.baseline):
+        ratio = "" if entry.ratio is None else f"{entry.ratio:.2f}"
+        bounds = f"{entry.difference.low:.2f} to {entry.difference.high:.2f}" if entry.difference else ""
+        where = [entry.row.lesson, entry.row.experiment, entry.case, entry.run.label]
+        lines.append([*where, ratio, entry.verdict, bounds, entry.differs_in])
+    _print_table(lines)
+    for warning in compared.warnings:
+        announce(f"warning: {_printable(warning)}")
     print(arguments.output / "index.html")
 
 
@@ -94,6 +110,13 @@ def add_commands(command: AddCommand) -> None:
     parser.add_argument("--grid", action="append", default=[], metavar="NAME=A,B", help="one run for each item")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run the points on this Dask scheduler's workers")
     parser.add_argument("--dry-run", action="store_true", help="only list the points")
+    parser.add_argument(
+        "--passes",
+        type=int,
+        default=DEFAULT_PASSES,
+        metavar="N",
+        help=f"the most runs of each point, to tell differences from drift (default: {DEFAULT_PASSES})",
+    )
     add_run_options(parser, "sweep")
     parser.set_defaults(run=sweep)
 

@@ -5,21 +5,25 @@ import math
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from workbench.backends.choice import BACKENDS
+from workbench.backends.factory import BACKENDS
 from workbench.backends.numba.threads import thread_count
+from workbench.bench import output
+from workbench.bench.peers import Setup, Test
+from workbench.bench.race import PEERS, Planned, bench, check_peers, race_settings
 from workbench.cache.cells import LOOKUPS
 from workbench.cli.llama_bench import MOST_VALUES, add_fixed_flags, counts, layer_counts, words
 from workbench.cli.options import MODEL_HELP, AddCommand
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
 from workbench.errors import WorkbenchError, one_of, whole_number
-from workbench.measure import bench_output
-from workbench.measure.bench import PEERS, Test, bench, check_peers
-from workbench.measure.contestants import Setup
-from workbench.measure.timing import MOST_REPEATS
+from workbench.files import announce
+from workbench.measure.prompts import prompt_text
+from workbench.measure.turns import MOST_REPEATS
 from workbench.model.model import Model
-from workbench.model.sources import load, load_file
+from workbench.outputs import check_inputs_are_safe
+from workbench.sources.load import load, load_file
 
 LISTS = "model hf_repo type n_depth batch_size ubatch_size threads backend prefill device lookup n_gpu_layers"
 
@@ -30,8 +34,11 @@ def _pair(text: str) -> list[int]:
     return sizes
 
 
-def _tests(arguments: Namespace) -> list[Test]:
-    sizes = [(p, 0) for p in arguments.n_prompt or [512]] + [(0, n) for n in arguments.n_gen or [128]] + arguments.pg
+def _tests(arguments: Namespace, own_tokens: int = 0) -> list[Test]:
+    """With a prompt file, the prompt's default length is the file's. A chart is about prefill unless -n says so."""
+    prompts = arguments.n_prompt or [own_tokens or 512]
+    answers = arguments.n_gen or [0 if arguments.chart else 128]
+    sizes = [(p, 0) for p in prompts] + [(0, n) for n in answers] + arguments.pg
     total = len(sizes) * math.prod(len(getattr(arguments, name)) or 1 for name in LISTS.split())
     if total > MOST_VALUES:
         raise WorkbenchError(f"These lists make {total:,} measurements, and the limit is {MOST_VALUES:,}. Shorten one.")
@@ -41,7 +48,8 @@ def _tests(arguments: Namespace) -> list[Test]:
 
 
 def _sources(arguments: Namespace) -> list[str | None]:
-    repos, files = arguments.hf_repo, arguments.hf_file
+    repos = arguments.hf_repo
+    files = arguments.hf_file
     if files and len(files) != len(repos):
         raise WorkbenchError("Each -hff needs its -hf.")
     if files:
@@ -80,35 +88,61 @@ def _places(arguments: Namespace, model: Model) -> list[tuple[str, str]]:
     return list(dict.fromkeys(places))
 
 
-def _setups(arguments: Namespace, context: int) -> list[tuple[Model, Setup]]:
+def _setups(arguments: Namespace) -> list[Planned]:
+    _tests(arguments)  # refuses too many before a model is loaded
     threads = [thread_count(count) for count in arguments.threads or [None]]
     batch_sizes = _batch_sizes(arguments)
     modes = [one_of("--prefill", mode, MODES) for mode in arguments.prefill or ["batched"]]
     lookups = [name and one_of("--lookup", name, LOOKUPS) for name in arguments.lookup or [None]]
-    setups = []
+    text = prompt_text(arguments.file) if arguments.file else None
+    planned = []
     for source, weight_type in itertools.product(_sources(arguments), arguments.type or [None]):
-        model = load(load_file(source, weight_type))
+        model = load(source, weight_type) if arguments.chart else load(load_file(source, weight_type))
+        prompt = tuple(model.tokenizer.encode(text)) if text else ()
+        tests = _tests(arguments, len(prompt))
+        context = max(map(sum, tests))
         settings = itertools.product(threads, batch_sizes, _places(arguments, model), modes, lookups)
         for count, batch_size, (backend, device), mode, lookup in settings:
-            setup = Setup("workbench", str(model.path), context, count, batch_size, backend, mode, device, lookup)
-            setups.append((model, setup))
-    return setups
+            path = str(model.path)
+            setup = Setup("workbench", path, context, count, batch_size, backend, mode, device, lookup, prompt=prompt)
+            planned.append(Planned(source or model.name, model, setup, tests))
+    return planned
+
+
+def _check_chart(arguments: Namespace) -> None:
+    if arguments.chart.suffix.lower() not in (".png", ".svg"):
+        raise WorkbenchError(f"--chart takes a name that ends in .png or .svg, not {arguments.chart}.")
+    if arguments.against or len(_tests(arguments)) > 1:
+        raise WorkbenchError(
+            "--chart sets the workbench's own settings against each other in one test. "
+            "Leave --against out, and give one size: -f FILE, -p 1500, or -p 0 -n 128."
+        )
+    check_inputs_are_safe([arguments.chart], [*arguments.model, arguments.file or ""])
 
 
 def run(arguments: Namespace) -> None:
-    tests = _tests(arguments)
     repeats = whole_number("-r", arguments.repetitions, 1, MOST_REPEATS)
     check_peers(peers := list(dict.fromkeys(arguments.against)))
+    if arguments.chart:
+        _check_chart(arguments)
+    planned = _setups(arguments)
     records = []
     try:
-        for model, setup in _setups(arguments, context=max(map(sum, tests))):
-            model.check_unchanged()  # its workers open the file by name
-            for timings in bench(setup, tests, peers, repeats):
-                records += [bench_output.record(timing, timings[0], model) for timing in timings]
+        if arguments.chart:
+            from workbench.cli.bench_chart import draw  # matplotlib is slow to import
+
+            timings = race_settings(planned, repeats)
+            records += [output.record(timing, timing, own.model) for own, timing in zip(planned, timings, strict=True)]
+            announce(draw(planned, timings, arguments.chart))
+            return
+        for own in planned:
+            own.model.check_unchanged()  # its workers open the file by name
+            for timings in bench(own.setup, own.tests, peers, repeats):
+                records += [output.record(timing, timings[0], own.model) for timing in timings]
     finally:  # a failure or Ctrl-C should not lose what was measured before it
         for stream, kind in ((sys.stdout, arguments.output), (sys.stderr, arguments.output_err)):
             if records and kind:
-                stream.write(bench_output.formatted(records, kind))
+                stream.write(output.formatted(records, kind))
 
 
 def add_commands(command: AddCommand) -> None:
@@ -125,7 +159,8 @@ def add_commands(command: AddCommand) -> None:
     add_list("-hf", "-hfr", "--hf-repo", of=words, help="GGUF repositories: owner/repo[:TYPE]")
     add_list("-hff", "--hf-file", of=words, help="a file in each of them")
     add_list("--type", of=words, help="weight types (default: a GGUF file's own, otherwise f16)")
-    add_list("-p", "--n-prompt", help="tokens to prefill (default: 512)")
+    add_list("-p", "--n-prompt", help="tokens to prefill (default: 512, or all of -f)")
+    parser.add_argument("-f", "--file", metavar="FILE", help="prefill this text, and not random tokens")
     add_list("-n", "--n-gen", help="tokens to decode (default: 128)")
     parser.add_argument(
         "-pg", type=_pair, action="append", default=[], metavar="P,N", help="prefill, then decode, timed together"
@@ -141,7 +176,10 @@ def add_commands(command: AddCommand) -> None:
     add_list("--lookup", of=words, help=f"{', '.join(LOOKUPS)} (default: index)")
     add_list("--against", of=words, help=f"peers to race: {', '.join(PEERS)}")
     parser.add_argument("-r", "--repetitions", type=int, default=5, metavar="N", help="default: 5")
-    parser.add_argument("-o", "--output", choices=bench_output.FORMATS, default="md")
-    parser.add_argument("-oe", "--output-err", choices=bench_output.FORMATS, help="also print this form on stderr")
+    parser.add_argument("-o", "--output", choices=output.FORMATS, default="md")
+    parser.add_argument("-oe", "--output-err", choices=output.FORMATS, help="also print this form on stderr")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="let all combinations take turns, draw them, and name the winner"
+    )
     add_fixed_flags(parser)
     parser.set_defaults(run=run)

@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
-from workbench.model.tokenizer import Tokenizer
+from workbench.tokenizer.tokenizer import Tokenizer
 
 Message = dict[str, str]
 

@@ -7,24 +7,26 @@ from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.backends.choice import BACKENDS
+import numpy as np
+
+from workbench.backends.factory import BACKENDS
 from workbench.cli.conversation import Conversation
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
 from workbench.engine.engine import Engine
-from workbench.engine.generation import Generation
+from workbench.engine.generate import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
-from workbench.engine.sampling import Sampler
+from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.speculation import DRAFTS
 from workbench.errors import WorkbenchError
-from workbench.files import announce, read_text
+from workbench.files import announce, read_prompt
 from workbench.model.model import Model
-from workbench.model.sources import load
+from workbench.sources.load import load
 
 END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 
 
 def _timed(generation: Generation, arrivals: list[float]) -> Iterator[int]:
-    clock = generation.engine._backend.counts.clock
+    clock = generation.engine.clock
     start = clock()
     for token in generation:
         arrivals.append(clock() - start)
@@ -39,11 +41,6 @@ def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
         seconds = arrivals[-1] - arrivals[0]
         lines.append(f"decode: {steps} tokens in {1000 * seconds:.0f} ms, {steps / seconds:.1f} tok/s")
     return "\n".join(lines)
-
-
-def read_prompt(name: str) -> str:
-    """Editors and `echo` leave unseen whitespace at the end, which would change what the model writes next."""
-    return read_text(name).rstrip(" \t\n")
 
 
 def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
@@ -103,30 +100,35 @@ def _answer(generation: Generation, chat: bool) -> str:
 
 
 def generate(arguments: Namespace) -> None:
-    sampler = Sampler(arguments.temp, arguments.top_k, arguments.top_p, arguments.seed)
+    params = SamplingParams(
+        arguments.max_tokens, arguments.temp, arguments.top_k, arguments.top_p, arguments.seed, arguments.draft
+    )
+    random = np.random.default_rng(params.seed)  # one stream of draws for all turns
     chat = arguments.chat or arguments.system is not None or arguments.chat_template_kwargs is not None
     if chat and arguments.special:
         raise WorkbenchError("--special is for a prompt that you format by hand. In a chat, the template does that.")
-    prompts, model = _prompts(arguments, chat), load(arguments.model, arguments.type)
+    prompts = _prompts(arguments, chat)
+    model = load(arguments.model, arguments.type)
     settings = {"threads": arguments.threads, "device": arguments.device, "cuda_graphs": arguments.cuda_graphs}
     engine = Engine(model, arguments.backend, arguments.context, **settings)
     engine.decode(0)  # loads the kernels outside the clock
     engine.reset()
     conversation = Conversation(model.tokenizer, arguments.system, arguments.chat_template_kwargs or {})
     for prompt in prompts:
+        if chat:
+            ids: str | list[int] = conversation.ask(prompt, engine.context, arguments.keep)
+        else:
+            ids = _plain(model, prompt, arguments.special)
         generation = Generation(
             engine,
-            conversation.ask(prompt, engine.context, arguments.keep)
-            if chat
-            else _plain(model, prompt, arguments.special),
-            arguments.max_tokens,
-            sampler,
-            arguments.prefill,
-            arguments.batch_size,
+            ids,
+            params,
+            mode=arguments.prefill,
+            batch_size=arguments.batch_size,
             reuse=True,
             keep=arguments.keep,
-            draft=arguments.draft,
         )
+        generation.random = random
         answer = _answer(generation, chat)
         if chat:
             conversation.answered(answer)

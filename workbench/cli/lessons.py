@@ -1,4 +1,4 @@
-"""`lab` and `run`."""
+"""`lab`, `new` and `run`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -8,10 +8,17 @@ from workbench.errors import WorkbenchError
 
 
 def lab(arguments: Namespace) -> int:
-    from workbench.run.lab import copy_lessons, open_lab
+    from workbench.run.copies import copy_lessons
+    from workbench.run.lab import open_lab
 
     copy_lessons(arguments.folder, solutions=not arguments.no_solutions)
     return 0 if arguments.copy_only else open_lab(arguments.folder, arguments.jupyter_options)
+
+
+def new(arguments: Namespace) -> None:
+    from workbench.run.copies import new_notebook
+
+    print(new_notebook(arguments.name))
 
 
 def run(arguments: Namespace) -> None:
@@ -26,12 +33,18 @@ def run(arguments: Namespace) -> None:
 
 
 def add_commands(command: AddCommand) -> None:
-    parser = command("lab", "Copy the lessons to a folder, never over your edits, and open JupyterLab there.")
+    parser = command(
+        "lab", "Copy or refresh the lessons in a folder, never over your edits, and open JupyterLab there."
+    )
     parser.epilog = "Other options go to JupyterLab. Write them with an equals sign: --no-browser --port=8890."
     parser.add_argument("folder", nargs="?", type=Path, default=Path("lessons"), metavar="DIR", help="default: lessons")
     parser.add_argument("--no-solutions", action="store_true", help="leave the solutions out, for students")
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.set_defaults(run=lab, jupyter_options=[])
+
+    parser = command("new", "Write a short notebook to start an experiment of your own from.")
+    parser.add_argument("name", metavar="NAME", help="it becomes NAME.ipynb")
+    parser.set_defaults(run=new)
 
     parser = command("run", "Execute lessons with papermill, and write their results, charts and an index.html.")
     parser.add_argument("lessons", nargs="*", metavar="LESSON", help="a name, a number or a path (default: all)")

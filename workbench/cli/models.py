@@ -6,16 +6,18 @@ from pathlib import Path
 import numba
 
 from workbench import hardware
-from workbench.backends.numba.choose import active_target
+from workbench.backends.numba.select_isa import active_target
 from workbench.backends.numba.threads import start_pool, thread_count
 from workbench.cli.options import MODEL_HELP, AddCommand, add_type
+from workbench.cost.ladder import matmul_ladder
+from workbench.cost.roofs import measure_roofs
 from workbench.engine.engine import Engine
 from workbench.files import cache_folder
 from workbench.measure.machine import describe_machine
-from workbench.model import sources
+from workbench.model.formats import WEIGHT_TYPES
 from workbench.model.model import Model
-from workbench.model.synth import NGRAM_SHAPE, SHAPES, synthesize
-from workbench.model.tensors import WEIGHT_TYPES
+from workbench.sources import load as sources
+from workbench.sources.synth import NGRAM_SHAPE, SHAPES, synthesize
 
 
 def convert(arguments: Namespace) -> None:
@@ -37,7 +39,7 @@ def _model_facts(model: Model) -> dict[str, object]:
         "shape": f"{config.layers} layers, width {config.width}, feed-forward {config.ffn_width}",
         "heads": f"{config.heads} of size {config.head_size}, {config.kv_heads} for keys and values",
         "vocabulary": f"{config.vocab_size:,}" + (", tied to the output" if config.tied else ""),
-        "context": f"{config.context:,} tokens, {hardware.size_text(2 * config.kv_values_per_token)} of KV cache each",
+        "context": f"{config.context:,} tokens, {hardware.size_text(config.kv_bytes_per_token())} of KV cache each",
     }
 
 
@@ -67,10 +69,8 @@ def prepare(arguments: Namespace) -> None:
     for lookup in ("index", "scan", "tight-scan"):
         engine.cache.lookup = lookup
         engine.decode(0)
-    from workbench.measure.roofs import ladder, measure_roofs  # importing it compiles
-
     measure_roofs(1, 1)
-    for rung in ladder(1, 32, 32, 1, 0).arms:
+    for rung in matmul_ladder(1, 32, 32, 1, 0).arms:
         rung.run()
     print(f"The {active_target().name} kernels are compiled. The cache is {cache_folder()}.")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from workbench.errors import WorkbenchError
-from workbench.model.sources import DEFAULT_MODEL
-from workbench.model.tensors import WEIGHT_TYPES
+from workbench.model.formats import WEIGHT_TYPES
+from workbench.sources.load import DEFAULT_MODEL
 
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 

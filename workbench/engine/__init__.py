@@ -1,1 +1,1 @@
-"""Steps, the forward pass, the prefill modes, decode and sampling."""
+"""Steps, the forward pass, the prefill modes, sampling, and the decode loop."""

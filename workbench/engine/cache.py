@@ -3,30 +3,32 @@
 from workbench.backends.protocol import Backend
 from workbench.cache.cells import Cells
 from workbench.cache.index import CellIds
-from workbench.cache.whole import whole
+from workbench.cache.uninterruptible import uninterruptible
 
 
 class Cache(Cells):
     def __init__(self, size: int, lookup: str | None, backend: Backend, vocab_size: int) -> None:
         super().__init__(size, lookup)
-        self._backend, self._last_token = backend, vocab_size - 1
+        self.kv = backend.kv
+        self.last_token = vocab_size - 1
 
-    @whole
+    @uninterruptible
     def roll_over(self, seq: int, keep: int) -> None:
         """Make room: keep the first `keep` positions, drop the older half of the rest, and close the gap."""
         drop = (self.next_position(seq) - keep + 1) // 2
         if drop > 0:
-            cells, start, stop = self.of(seq), *self._places(seq, keep, keep + drop)
+            cells = self.of(seq)
+            start, stop = self.places(seq, keep, keep + drop)
             self.need(int(self.shared(cells[stop:], seq).sum()), cells[start:stop], seq)  # before anything is dropped
             self.seq_rm(seq, keep, keep + drop)
             self.seq_add(seq, keep + drop, -1, -drop)
 
-    def _blank(self, cells: CellIds) -> None:
-        self._backend.zero_cells(cells)
+    def blank_kv(self, cells: CellIds) -> None:
+        self.kv.zero(cells)
 
-    def _copy(self, sources: CellIds, targets: CellIds) -> None:
-        self._backend.copy_cells(sources, targets)
+    def copy_kv(self, sources: CellIds, targets: CellIds) -> None:
+        self.kv.copy(sources, targets)
 
-    def _turn(self, cells: CellIds, delta: int) -> None:
+    def turn_keys(self, cells: CellIds, delta: int) -> None:
         """K is stored rotated by its position, and rotations add up. V knows nothing of positions."""
-        self._backend.rotate_keys(cells, delta)
+        self.kv.rotate_keys(cells, delta)

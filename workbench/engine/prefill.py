@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from workbench.engine.step import Step
+from workbench.errors import one_of, whole_number
 
 DEFAULT_BATCH_SIZE = 512
 
@@ -36,3 +37,8 @@ MODES: dict[str, Callable[[list[int], int, int, int], Iterator[Step]]] = {
     "split": split,
     "batched": batched,
 }
+
+
+def check_mode(mode: str, batch_size: int) -> None:
+    one_of("mode", mode, MODES)
+    whole_number("batch_size", batch_size, 1)

@@ -6,15 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.errors import one_of
-
 DRAFTS = ("lookup",)
-LONGEST_MATCH, SHORTEST_MATCH = 4, 2
+LONGEST_MATCH = 4
+SHORTEST_MATCH = 2
 MOST_GUESSES = 7  # with the token that is known, a step of 8 rows
-
-
-def checked_draft(draft: str | None) -> bool:
-    return draft is not None and bool(one_of("draft", draft, DRAFTS))
 
 
 def guess(tokens: ArrayLike, limit: int) -> list[int]:

@@ -52,7 +52,8 @@ def check(step: Step, vocab_size: int, cells: Cells) -> CheckedStep:
         )
     rows_of = {seq: np.flatnonzero(seqs == seq) for seq in dict.fromkeys(seqs.tolist())}
     for seq, rows in rows_of.items():
-        own, start = positions[rows], cells.next_position(seq)
+        own = positions[rows]
+        start = cells.next_position(seq)
         if own[0] < start or (own[1:] <= own[:-1]).any():
             raise WorkbenchError(
                 f"The positions of sequence {seq} must rise from {start} on, but they are {own.tolist()!r:.60}. "
@@ -64,16 +65,22 @@ def check(step: Step, vocab_size: int, cells: Cells) -> CheckedStep:
 
 def place(step: CheckedStep, cells: Cells, window: int = 0) -> Batch:
     """Give each row a cell, and list the cells that it may see: its sequence's, from its window's start to its own."""
-    written, origins = np.empty_like(step.tokens), np.empty_like(step.tokens)
-    spans, lists, origin = np.empty((len(step.tokens), 2), np.int64), [], 0
+    written = np.empty_like(step.tokens)
+    origins = np.empty_like(step.tokens)
+    spans = np.empty((len(step.tokens), 2), np.int64)
+    lists = []
+    origin = 0
     for seq, rows in step.rows_of.items():
-        positions, index = step.positions[rows], cells.index[seq]
+        positions = step.positions[rows]
+        index = cells.index[seq]
         written[rows] = cells.append(seq, positions, step.tokens[rows])
         starts = np.array([index.place_of(p - window + 1) for p in positions.tolist()] if window else [0])
         stops = np.arange(index.count - len(rows), index.count) + 1  # the causal mask
         skipped = starts[0] // ALIGNMENT * ALIGNMENT
         lists.append(index.cells[skipped:])
-        origins[rows], spans[rows, 0], spans[rows, 1] = origin, origin + starts - skipped, origin + stops - skipped
+        origins[rows] = origin
+        spans[rows, 0] = origin + starts - skipped
+        spans[rows, 1] = origin + stops - skipped
         origin += len(lists[-1])
         if index.exact == positions[0] == index.count - len(rows) and positions[-1] == index.count - 1:
             index.exact = index.count

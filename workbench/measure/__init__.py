@@ -1,1 +1,1 @@
-"""Timing, interleaved comparisons, cost estimates and results files."""
+"""Measuring: the take-turns loop, the machine, what gets timed, and a model's quality."""

@@ -11,11 +11,11 @@ from typing import Any
 import psutil
 
 from workbench import hardware
-from workbench.backends.numba import choose
+from workbench.backends.numba import select_isa
 from workbench.version import __version__
 
 PACKAGES = ("numba", "llvmlite", "numpy", "torch", "triton")
-SHORTEST_WATCH = 0.5  # seconds; the OS counts in ticks too coarse for less
+SHORTEST_WATCH = 0.3  # seconds; the OS counts in ticks too coarse for less
 
 
 def _version(package: str) -> str | None:
@@ -46,7 +46,7 @@ def describe_machine() -> dict[str, Any]:
         "gpu": _gpu_name(),
         "memory_bytes": hardware.memory_bytes(),
         "system": f"{platform.system()} {platform.machine()}",
-        "kernels": choose.chosen.name if choose.chosen else None,
+        "kernels": select_isa.chosen.name if select_isa.chosen else None,
         "load": _load(),
         "versions": {"workbench": __version__, "python": platform.python_version()}
         | {p: _version(p) for p in PACKAGES},
@@ -71,11 +71,14 @@ def _others_seconds(helpers: Sequence[int]) -> float:
 class LoadWatch:
     """Notices whether other work took cores that a measurement needed. `helpers` are its own processes' ids."""
 
-    def __init__(self, threads: int, helpers: Sequence[int] = ()) -> None:
+    def __init__(self, threads: int | None = None, helpers: Sequence[int] = ()) -> None:
         self._helpers = helpers
-        self._spare = max(0, (os.cpu_count() or 1) - threads)
-        self._start, self._others = time.perf_counter(), _others_seconds(helpers)
+        self._spare = max(0, (os.cpu_count() or 1) - (threads or hardware.default_threads()))
+        self._start = time.perf_counter()
+        self._others = _others_seconds(helpers)
 
     def disturbed(self) -> bool:
+        """Since this watch was made. After a very short measurement, it watches for a moment more."""
+        time.sleep(max(0, self._start + SHORTEST_WATCH - time.perf_counter()))
         seconds = max(time.perf_counter() - self._start, SHORTEST_WATCH)
         return (_others_seconds(self._helpers) - self._others) / seconds > self._spare + 0.25

@@ -1,1 +1,1 @@
-"""GGUF and Hugging Face files in; config, weights and tokenizer out."""
+"""The architecture: config, families, weights, RoPE and weight formats."""

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 
 from workbench.errors import WorkbenchError, real_number, whole_number
-from workbench.model.families import FAMILIES, Family
+from workbench.model.family import FAMILIES, Family
+from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS
 from workbench.model.ngrams import NGrams
 
 Shapes = dict[str, tuple[int, ...]]
@@ -85,9 +86,15 @@ class Config:
         """The K and V values that one cell holds, over all layers."""
         return 2 * self.layers * self.kv_heads * self.head_size
 
+    def kv_bytes_per_token(self, kv_type: str = DEFAULT_KV_TYPE) -> int:
+        return round(self.kv_values_per_token * KV_FORMATS[kv_type].bytes_per_value)
+
     def layer_matrices(self) -> Shapes:
         """The (outputs, inputs) of each matrix in a layer."""
-        width, ffn, q, kv = self.width, self.ffn_width, self.heads * self.head_size, self.kv_heads * self.head_size
+        width = self.width
+        ffn = self.ffn_width
+        q = self.heads * self.head_size
+        kv = self.kv_heads * self.head_size
         if self.family.fused:
             rows = {"attn_qkv": q + 2 * kv, "ffn_up": 2 * ffn}
         else:

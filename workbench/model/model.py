@@ -1,23 +1,23 @@
 """A loaded model: config, tokenizer, and weights that each backend packs once for all its engines."""
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from workbench.errors import WorkbenchError
-from workbench.files import announce, stamp_of
+from workbench.files import stamp_of
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.config import Config
-from workbench.model.config_keys import read_config
-from workbench.model.gguf_reader import GGUFFile
-from workbench.model.gguf_split import part_paths
 from workbench.model.rope import Rope, make_rope
-from workbench.model.tensors import WEIGHT_TYPES, Tensor, Type, decodable
-from workbench.model.tokenizer import Tokenizer
+from workbench.model.tensors import Tensor, Type, decodable
 from workbench.model.weights import Weights, arrange
+from workbench.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -54,28 +54,20 @@ def check_fits(source: object, size: int) -> None:
 class Model:
     """What `load` returns. The weights stay on disk until the first engine needs them."""
 
-    def __init__(self, file: GGUFFile, kind: Type | None = None) -> None:
-        self.path = file.path
-        self._stamp = stamp_of(part_paths(file.path))
-        self.name: str = file.get("general.name", str, file.path.stem)
-        self.config = read_config(file)
-        check_tensors(file.path, self.config, file.tensors)
-        foreign = {tensor.kind for tensor in file.tensors.values()} - set(WEIGHT_TYPES.values())
-
-        def as_run(tensor: Tensor) -> Tensor:
-            own = Type.Q8_0 if tensor.kind in foreign else tensor.kind
-            return tensor.converted(own if kind is None else kind) if len(tensor.shape) == 2 else tensor
-
-        self.tensors = {name: as_run(tensor) for name, tensor in file.tensors.items()}
-        self.tokenizer = Tokenizer(file)
-        self.weights = arrange(self.config, self.tensors)
-        check_fits(file.path, self.nbytes)
+    def __init__(
+        self, name: str, path: Path, files: list[Path], config: Config, tensors: dict[str, Tensor], tokenizer: Tokenizer
+    ) -> None:
+        self.name = name
+        self.path = path
+        self.config = config
+        self.tensors = tensors  # by GGUF name, in the types that they run in
+        self.tokenizer = tokenizer
+        self.weights = arrange(config, tensors)
+        check_fits(self.path, self.nbytes)
+        self._files = files  # all parts of a split file
+        self._stamp = stamp_of(files)
         self._packed: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
-        if foreign:
-            names = ", ".join(sorted(other.name for other in foreign))
-            target = (Type.Q8_0 if kind is None else kind).name
-            announce(f"{self.name}: {names} weights are converted to {target} and will take {size_text(self.nbytes)}.")
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.parameters / 1e6:,.1f}M parameters in {self.weight_type}>"
@@ -86,7 +78,7 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        """In memory. A stack of matrices whose types differ is wider there than in the file."""
+        """Of the weights, in memory."""
         return sum(tensor.nbytes for tensor in self.weights)
 
     @property
@@ -99,8 +91,14 @@ class Model:
 
     def check_unchanged(self) -> None:
         """For whoever opens `path` again, and takes it for this model."""
-        if stamp_of(part_paths(self.path)) != self._stamp:
+        if stamp_of(self._files) != self._stamp:
             raise WorkbenchError(f"{self.path} has changed on disk since it was opened. Load the model again.")
+
+    def with_window(self, window: int) -> "Model":
+        """The same weights, with attention that sees only the latest `window` positions; 0 is all."""
+        changed = copy.copy(self)
+        changed.config = replace(self.config, window=window)
+        return changed
 
     def rope(self, context: int) -> Rope:
         return make_rope(self.config, self.tensors, context)

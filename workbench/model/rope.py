@@ -27,7 +27,8 @@ def _yarn_shares(config: Config, original: int) -> NDArray[np.float64]:
     fast, slow = (
         config.rotated * math.log(original / (2 * math.pi * n)) / (2 * math.log(config.rope_base)) for n in (32, 1)
     )
-    low, high = max(0, math.floor(fast)), min(config.rotated - 1, math.ceil(slow))
+    low = max(0, math.floor(fast))
+    high = min(config.rotated - 1, math.ceil(slow))
     return np.clip((np.arange(config.rotated // 2) - low) / max(high - low, 1e-3), 0, 1)
 
 

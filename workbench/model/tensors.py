@@ -1,6 +1,7 @@
 """Tensors that stay in their file until a backend reads them, a few rows at a time."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,18 +11,13 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from workbench.errors import WorkbenchError, one_of
+from workbench.errors import WorkbenchError
+from workbench.model.formats import WEIGHT_FORMATS, Format
 
-WEIGHT_TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
-Q8_BLOCK = 32  # weights that share one scale
+Q8_BLOCK = WEIGHT_FORMATS["q8_0"].block  # weights that share one scale
 CHUNK_VALUES = 1 << 22  # bounds the memory that reading or converting a tensor takes
 
 Bytes = NDArray[np.uint8]
-
-
-def weight_type_named(name: str) -> Type:
-    """The GGUF type for a name such as "f16" or "Q8_0"."""
-    return WEIGHT_TYPES[one_of("weight_type", name.lower() if isinstance(name, str) else name, WEIGHT_TYPES)]
 
 
 def to_floats(raw: Bytes, kind: Type) -> NDArray[np.float32]:
@@ -48,6 +44,7 @@ class Tensor:
     kind: Type
     read: Callable[[int, int], Bytes]  # rows [start, stop) as stored: (rows, row_bytes)
     bias: "Tensor | None" = None
+    parts: tuple["Tensor", ...] = ()  # of a fused matrix whose types differ; as a whole it reads as F32
 
     @property
     def rows(self) -> int:
@@ -64,7 +61,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        return sum(part.nbytes for part in self.parts) if self.parts else self.rows * self.row_bytes
 
     def chunks(self, multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
         """Yield (first row, stored rows). Each chunk starts at a multiple of `multiple`."""
@@ -77,8 +74,8 @@ class Tensor:
         return to_floats(self.read(0, self.rows), self.kind).reshape(self.shape)
 
     def converted(self, kind: Type) -> "Tensor":
-        """The same values in another type. Rows that do not divide into Q8_0 blocks become F16, as in llama.cpp."""
-        if kind == Type.Q8_0 and self.shape[-1] % Q8_BLOCK:
+        """The same values in another type. Rows that do not divide into its blocks become F16, as in llama.cpp."""
+        if self.shape[-1] % Format(kind).block:
             kind = Type.F16
         if kind == self.kind:
             return self
@@ -90,7 +87,7 @@ class Tensor:
             with np.errstate(all="ignore"):
                 return gguf.quants.quantize(values, kind).view(np.uint8)
 
-        return replace(self, kind=kind, read=read)
+        return replace(self, kind=kind, read=read, parts=())
 
     def reordered(self, order: NDArray[np.intp]) -> "Tensor":
         """The same with its rows, or a vector's values, in another order. No row may move far."""
@@ -111,16 +108,26 @@ def from_floats(name: str, values: NDArray[np.floating]) -> Tensor:
 
 
 def stacked(*parts: Tensor) -> Tensor:
-    """One matrix with the rows of all parts, so that one multiplication serves them all."""
+    """One matrix with the rows and biases of all parts, so that one operation serves them all."""
+    runs = [_concatenated(list(run)) for _, run in itertools.groupby(parts, lambda part: part.kind)]
+    if len(runs) == 1:
+        return runs[0]
+    return replace(_concatenated([run.converted(Type.F32) for run in runs]), parts=tuple(runs))
+
+
+def _concatenated(parts: list[Tensor]) -> Tensor:
+    """All parts have one type."""
     if len(parts) == 1:
         return parts[0]
-    if len({part.kind for part in parts}) > 1:
-        parts = tuple(part.converted(Type.F32) for part in parts)
     firsts = [sum(part.rows for part in parts[:index]) for index in range(len(parts))]
 
     def read(start: int, stop: int) -> Bytes:
         spans = [(p, max(start - first, 0), min(stop - first, p.rows)) for p, first in zip(parts, firsts, strict=True)]
         return np.concatenate([part.read(low, high) for part, low, high in spans if low < high])
 
+    bias = None
+    if any(part.bias for part in parts):
+        biases = [part.bias.floats() if part.bias else np.zeros(part.rows) for part in parts]
+        bias = from_floats("bias", np.concatenate(biases))
     shape = (sum(part.rows for part in parts), parts[0].shape[-1])
-    return Tensor("+".join(part.name for part in parts), shape, parts[0].kind, read)
+    return Tensor("+".join(part.name for part in parts), shape, parts[0].kind, read, bias)

@@ -62,27 +62,34 @@ def _layer(config: Config, tensors: dict[str, Tensor], index: int) -> Layer[Tens
     def weight(name: str) -> Tensor:
         return tensors[f"blk.{index}.{name}.weight"]
 
-    def matrix(*names: str) -> Tensor:
-        parts, biases = list(map(weight, names)), [tensors.get(f"blk.{index}.{name}.bias") for name in names]
-        if not any(biases):
-            return stacked(*parts)
-        values = [bias.floats() if bias else np.zeros(part.rows) for part, bias in zip(parts, biases, strict=True)]
-        return replace(stacked(*parts), bias=from_floats("bias", np.concatenate(values)))
+    def matrix(name: str) -> Tensor:
+        return replace(weight(name), bias=tensors.get(f"blk.{index}.{name}.bias"))
 
-    def paired(tensor: Tensor) -> Tensor:
-        order = adjacent_order(config, config.heads + config.kv_heads, tensor.shape[0])
-        return tensor.reordered(order) if config.family.halves else tensor
+    def paired(tensor: Tensor, heads: int) -> Tensor:
+        """With the rotated pairs of its first `heads` heads side by side."""
+        if config.family.rope_style == "interleaved":
+            return tensor
+        return tensor.reordered(adjacent_order(config, heads, tensor.shape[0]))
 
-    qk_norm, fused = None, config.family.fused
+    rotated_heads = config.heads + config.kv_heads
+    if config.family.fused:
+        qkv = paired(matrix("attn_qkv"), rotated_heads)
+        gate_up = matrix("ffn_up")
+    else:
+        q = paired(matrix("attn_q"), config.heads)
+        k = paired(matrix("attn_k"), config.kv_heads)
+        qkv = stacked(q, k, matrix("attn_v"))
+        gate_up = stacked(matrix("ffn_gate"), matrix("ffn_up"))
+    qk_norm = None
     if config.family.qk_norm:
         heads = [weight("attn_q_norm").floats()] * config.heads + [weight("attn_k_norm").floats()] * config.kv_heads
-        qk_norm = paired(from_floats("qk_norm", np.concatenate(heads)))
+        qk_norm = paired(from_floats("qk_norm", np.concatenate(heads)), rotated_heads)
     return Layer(
         attn_norm=weight("attn_norm"),
-        qkv=paired(matrix("attn_qkv") if fused else matrix("attn_q", "attn_k", "attn_v")),
+        qkv=qkv,
         attn_out=matrix("attn_output"),
         ffn_norm=weight("ffn_norm"),
-        gate_up=matrix("ffn_up") if fused else matrix("ffn_gate", "ffn_up"),
+        gate_up=gate_up,
         down=matrix("ffn_down"),
         qk_norm=qk_norm,
     )
@@ -90,7 +97,8 @@ def _layer(config: Config, tensors: dict[str, Tensor], index: int) -> Layer[Tens
 
 def arrange(config: Config, tensors: dict[str, Tensor]) -> Weights[Tensor]:
     """Group a file's tensors for the forward pass."""
-    embedding, layers = tensors["token_embd.weight"], [_layer(config, tensors, index) for index in range(config.layers)]
+    embedding = tensors["token_embd.weight"]
+    layers = [_layer(config, tensors, index) for index in range(config.layers)]
     # Dividing the last norm's weights divides the logits, and leaves a tied table as it is.
     output_norm = from_floats("output_norm", tensors["output_norm.weight"].floats() / config.logit_divisor)
     return Weights(

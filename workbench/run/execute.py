@@ -73,8 +73,8 @@ def _kernel_manager(env: dict[str, str] | None) -> Iterator[type]:
             yield Manager
         finally:
             for manager in started:  # papermill cleans up only once the kernel has answered
-                if process := getattr(manager.provisioner, "process", None):
-                    kill_tree(process)
+                if (process := getattr(manager.provisioner, "process", None)) and process.poll() is None:
+                    kill_tree(process.pid)
 
 
 def execute(
@@ -89,10 +89,12 @@ def execute(
 
     `folder` is the kernel's working folder and `env` its environment, if they are not to be ours.
     """
-    run, start = Execution(read_notebook(path)), time.monotonic()
+    run = Execution(read_notebook(path))
+    start = time.monotonic()
     for cell in run.notebook.cells:  # a cell that is never reached must not show an earlier run's output
         if cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
+            cell.outputs = []
+            cell.execution_count = None
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # it would repeat what `failure` says
     try:
         with _kernel_manager(env) as manager:

@@ -2,20 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
-from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce, move, write_text
-from workbench.outputs import check_inputs_are_safe
+from workbench.outputs import EARLIER, check_inputs_are_safe, new_archive
 
 MANIFEST = ".workbench-run.json"  # the names that the last run wrote
-EARLIER = "earlier"
 
 
 @contextmanager
@@ -37,24 +34,25 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _last_runs_names(folder: Path) -> list[str]:
+def last_runs_names(folder: Path) -> list[str]:
     try:
-        return list(json.loads((folder / MANIFEST).read_bytes()))
+        return [name for name in json.loads((folder / MANIFEST).read_bytes()) if Path(name).name == name]
     except (OSError, ValueError, TypeError):
         return []
 
 
-def make_room(folder: Path, names: list[str], inputs: Iterable[str | Path] = ()) -> None:
-    """Move the last run, and whatever else has one of these names, into `earlier/`. Nothing is deleted.
+def make_room(folder: Path, names: list[str], inputs: Iterable[str | Path] = (), staying: Collection[str] = ()) -> None:
+    """Move the last run, and whatever else has one of these names, into `earlier/`; but not `staying`.
 
-    If that would take one of the command's `inputs`, or the folder that it runs in, nothing is moved.
+    Nothing is deleted. If that would take one of the command's `inputs`, or the folder that it runs in,
+    nothing is moved.
     """
     present = os.listdir(folder)
-    last = [name for name in _last_runs_names(folder) if name in present and name != EARLIER]
-    if old := [folder / name for name in dict.fromkeys([*names, *last]) if os.path.lexists(folder / name)]:
+    last = [name for name in last_runs_names(folder) if name in present and name != EARLIER]
+    leaving = [name for name in dict.fromkeys([*names, *last]) if name not in staying]
+    if old := [folder / name for name in leaving if os.path.lexists(folder / name)]:
         check_inputs_are_safe(old, [*inputs, Path.cwd()])
-        (folder / EARLIER).mkdir(exist_ok=True)
-        archive = Path(mkdtemp(prefix=datetime.now().strftime("%Y-%m-%d-%H%M%S-"), dir=folder / EARLIER))
+        archive = new_archive(folder)
         for path in filter(os.path.lexists, old):  # where the disk ignores capitals, two names may be one file
             move(path, archive / path.name)
         announce(f"Moved earlier results to {archive}.")

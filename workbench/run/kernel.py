@@ -34,7 +34,7 @@ def kernel_home() -> Iterator[Path]:
     """A Jupyter data folder whose `kernels/python3` is this Python, with the headless guard loaded."""
     environment = child_environment()
     spec: dict[str, object] = {
-        "argv": [sys.executable, "-m", "ipykernel_launcher", "--ext=workbench.teach.guard", "-f", "{connection_file}"],
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "--ext=workbench.lab.guard", "-f", "{connection_file}"],
         "display_name": "Python 3 (workbench)",
         "language": "python",
         # Jupyter expands $NAME in these.

@@ -1,4 +1,4 @@
-"""`workbench lab`: the reader's own copies of the lessons, opened in JupyterLab."""
+"""`workbench lab`: JupyterLab on the reader's copies of the lessons."""
 
 import json
 import os
@@ -8,31 +8,13 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-import nbformat
-
 from workbench.files import announce, child_environment, write_text
 from workbench.run.kernel import kernel_home
-from workbench.run.notebooks import all_lessons, course_pages, read_notebook
+from workbench.run.notebooks import course_pages
 from workbench.signals import TERMINATING
 
 # Markdown files open as pages, not in the editor.
 SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
-
-
-def _without_solutions(path: Path) -> str:
-    notebook = read_notebook(path)
-    notebook.cells = [cell for cell in notebook.cells if "solution" not in cell.metadata.get("tags", [])]
-    return nbformat.writes(notebook) + "\n"
-
-
-def copy_lessons(folder: Path, solutions: bool = True) -> None:
-    """Copy the lessons and pages that `folder` lacks. One that is there may hold a reader's work, so it stays."""
-    for path in [*course_pages(), *all_lessons()]:
-        target, strip = folder / path.name, not solutions and path.suffix == ".ipynb"
-        if not os.path.lexists(target):
-            write_text(target, _without_solutions(path) if strip else path.read_text("utf-8"))
-        elif strip and b"<summary>Solution" in target.read_bytes():
-            announce(f"warning: {target} was there already, and holds solutions. Delete it to get a copy without.")
 
 
 def open_lab(folder: Path, jupyter_options: list[str]) -> int:

@@ -28,7 +28,8 @@ def _named(notebook: Any) -> list[str]:
 
 def _expected(notebook: Any) -> list[str]:
     """All the exercises of the lessons that this notebook came from, so that deleting one does not hide it."""
-    named, code = set(_named(notebook)), "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    named = set(_named(notebook))
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     lessons = {path.stem: _named(read_notebook(path)) for path in all_lessons()}
     return [name for stem, own in lessons.items() if named & set(own) or f'"{stem}"' in code for name in own]
 
@@ -48,5 +49,6 @@ def mark(path: Path, timeout: float) -> list[Mark]:
             run = execute(path, {"quick": True}, timeout, folder=scratch, allow_errors=True)
     except WorkbenchError as error:
         return [Mark(str(path), "", "not run", str(error))]
-    verdicts, problem = dict(_verdicts(run.notebook)), run.failure or ("" if expected else "it has no exercise")
+    verdicts = dict(_verdicts(run.notebook))
+    problem = run.failure or ("" if expected else "it has no exercise")
     return [Mark(str(path), name, verdicts.get(name, "not run"), problem) for name in expected or [""]]

@@ -9,8 +9,8 @@ import nbformat
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import read_text, shipped
-from workbench.measure.timing import MOST_REPEATS
-from workbench.teach.parameters import assignments, check_names, from_text, split_list
+from workbench.lab.parameters import assignments, check_names, from_text, split_list
+from workbench.measure.turns import MOST_REPEATS
 
 
 def all_lessons() -> list[Path]:
@@ -30,6 +30,8 @@ def find_lesson(name: str) -> Path:
         number, _, topic = path.stem.partition("_")
         if name.removesuffix(".ipynb") in (path.stem, topic or path.stem) or name.zfill(2) == number:
             return path
+    if Path(f"{name}.ipynb").is_file():
+        return Path(f"{name}.ipynb").resolve()
     names = ", ".join(path.stem for path in all_lessons())
     raise WorkbenchError(f"There is no lesson or notebook file {name!r}. The lessons: {names}.")
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files import Stamp, read_text
-from workbench.model.sources import stamp
+from workbench.lab.parameters import split_list
 from workbench.run.notebooks import check_given, defaults, find_lessons, own_parameters
-from workbench.teach.parameters import split_list
+from workbench.sources.load import stamp
 
 MOST_POINTS = 10_000
 
@@ -39,6 +39,8 @@ class Point:
     coordinates: dict[str, str]  # its place in the grid
     model: str = ""  # given, or the notebook's own
     model_stamp: Stamp = ()  # its files when the sweep was planned
+    prompt_file: str = ""
+    prompt_stamp: Stamp = ()
 
     @property
     def label(self) -> str:
@@ -46,8 +48,10 @@ class Point:
 
     @functools.cached_property
     def name(self) -> str:
-        """Changes with the notebook, the parameters and the model's files, so that nothing stale is resumed."""
+        """Changes with the notebook, its parameters and the files that they name, so that nothing stale is resumed."""
         files = [(os.path.basename(path), size, changed) for path, size, changed in self.model_stamp]
+        if self.prompt_stamp:
+            return self._name([files, [state for _, *state in self.prompt_stamp]])
         return self.first_name if self._is_one_given_file or not files else self._name(files)
 
     @property
@@ -56,8 +60,10 @@ class Point:
         return self._name(self._given_file())
 
     @property
-    def model_changed(self) -> bool:
-        return stamp(self.model) != self.model_stamp if self.model else False
+    def changed_input(self) -> str | None:
+        """The model or the prompt file, if it has changed since the sweep was planned."""
+        stamps = [(self.model, self.model_stamp), (self.prompt_file, self.prompt_stamp)]
+        return next((name for name, planned in stamps if name and stamp(name) != planned), None)
 
     @property
     def _is_one_given_file(self) -> bool:
@@ -134,6 +140,8 @@ def points(plan: Plan) -> list[Point]:
             place = dict(zip(grid, chosen, strict=True))
             parameters = own_parameters(plan.parameters | place, known[path], plan.quick)
             model = str((known[path] | parameters).get("model") or "")
-            point = Point(path.stem, notebook, parameters, place, model, stamp_once(model) if model else ())
+            prompt = str((known[path] | parameters).get("prompt_file") or "")
+            model_stamp, prompt_stamp = (stamp_once(name) if name else () for name in (model, prompt))
+            point = Point(path.stem, notebook, parameters, place, model, model_stamp, prompt, prompt_stamp)
             found[point.name] = point
     return list(found.values())

@@ -13,7 +13,8 @@ from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
 from workbench.measure.machine import machine_text
-from workbench.measure.results import Results
+from workbench.results.format import Results
+from workbench.results.statistics import caveats
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 WIDGET_NOTE = '<p class="aside">In JupyterLab, live controls stand here: run <code>workbench lab</code>.</p>'
@@ -33,7 +34,12 @@ class Outcome:
     seconds: float
     failure: str | None
     results: list[Results] = field(default_factory=list)
-    has_page: bool = False
+    page: str = ""  # before its links are set
+    is_earlier: bool = False  # it is from the interrupted run that this one goes on with
+
+    @property
+    def caveats(self) -> list[str]:
+        return caveats([row for results in self.results for row in results.rows])
 
 
 def _for_reading(notebook: Any) -> Any:
@@ -48,10 +54,10 @@ def _for_reading(notebook: Any) -> Any:
     return notebook
 
 
-def _linked(body: str, present: Collection[str], root: str) -> str:
+def linked(body: str, present: Collection[str], root: str) -> str:
     """Point links between lessons at the report's pages. One to a page that it lacks becomes plain text."""
     targets = {f"{name}.ipynb": f"{root}{name}/{name}.html" for name in present if "." not in name}
-    targets |= {name: root + page for name, page in PAGES.items() if present}
+    targets |= {name: root + page for name, page in PAGES.items() if present or not root}
 
     def relink(link: re.Match[str]) -> str:
         return f'<a href="{targets[link[1]]}">{link[2]}</a>' if link[1] in targets else link[2]
@@ -59,12 +65,12 @@ def _linked(body: str, present: Collection[str], root: str) -> str:
     return re.sub(r'<a href="(\w+\.(?:ipynb|md))">(.*?)</a>', relink, body)
 
 
-def lesson_page(notebook: Any, outcome: Outcome, siblings: Collection[str]) -> str:
-    """`siblings` are the lessons of the same run."""
+def lesson_page(notebook: Any, outcome: Outcome, index: str | None) -> str:
+    """Its links still name notebooks: see `linked`."""
     exporter = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
     exporter.exclude_anchor_links = True
-    body = _linked(exporter.from_notebook_node(_for_reading(notebook))[0], siblings, "../")
-    code_style, index = HtmlFormatter().get_style_defs(".highlight"), "../index.html" if siblings else None
+    body = exporter.from_notebook_node(_for_reading(notebook))[0]
+    code_style = HtmlFormatter().get_style_defs(".highlight")
     page = TEMPLATES.get_template("lesson.html")
     return page.render(
         title=outcome.title or outcome.name, failure=outcome.failure, index=index, body=body, code_style=code_style
@@ -73,7 +79,7 @@ def lesson_page(notebook: Any, outcome: Outcome, siblings: Collection[str]) -> s
 
 def course_page(path: Path, lessons: Collection[str]) -> str:
     text = path.read_text("utf-8")
-    body = _linked(markdown2html_mistune(text).replace("&#182;", ""), lessons, "")
+    body = linked(markdown2html_mistune(text).replace("&#182;", ""), lessons, "")
     return TEMPLATES.get_template("lesson.html").render(
         title=text.splitlines()[0].lstrip("# "), index="index.html", body=body
     )

@@ -1,6 +1,5 @@
 """`workbench run`: execute lessons one after another, and leave a folder that can be mailed."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,57 +7,111 @@ import nbformat
 
 from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce, write_text
-from workbench.measure.results import read_results, write_rows
+from workbench.outputs import EARLIER
+from workbench.results.format import Results, read_file
+from workbench.results.tables import write_rows
 from workbench.run import report
 from workbench.run.execute import execute
-from workbench.run.folder import EARLIER, locked, make_room
-from workbench.run.notebooks import course_pages, defaults, named_files, title
+from workbench.run.folder import last_runs_names, locked, make_room
+from workbench.run.notebooks import course_pages, defaults, named_files, read_notebook, title
 
-INDEX, ALL_ROWS = "index.html", "results.csv"
+INDEX = "index.html"
+ALL_ROWS = "results.csv"
+OWN_NAMES = [INDEX, ALL_ROWS, *report.PAGES.values()]
+
+
+def _results_in(folder: Path) -> list[Results]:
+    return [read_file(file) for file in sorted(folder.glob("*.json")) if file.with_suffix(".csv").exists()]
+
+
+def _page(folder: Path, lesson: str) -> Path:
+    return folder / lesson / f"{lesson}.html"
 
 
 def run_lesson(
-    path: Path, parameters: dict[str, Any], folder: Path, timeout: float, siblings: Collection[str] = (), **options: Any
+    path: Path, parameters: dict[str, Any], folder: Path, timeout: float, index: str | None = None, **options: Any
 ) -> report.Outcome:
     """Run one lesson into `folder`. If it fails, what it made until then stays."""
     if "output_dir" in defaults(path):
         parameters = parameters | {"output_dir": str(folder.resolve())}
     run = execute(path, parameters, timeout, **options)
+    run.notebook.metadata["workbench"] = {"seconds": run.seconds, "failure": run.failure}
     outcome = report.Outcome(path.stem, title(run.notebook), run.seconds, run.failure)
     try:
-        outcome.results = [
-            read_results(file) for file in sorted(folder.glob("*.json")) if file.with_suffix(".csv").exists()
-        ]
+        outcome.results = _results_in(folder)
         write_text(folder / f"{path.stem}.ipynb", nbformat.writes(run.notebook))
-        write_text(folder / f"{path.stem}.html", report.lesson_page(run.notebook, outcome, siblings))
-        outcome.has_page = True
+        page = report.lesson_page(run.notebook, outcome, index)
+        write_text(folder / f"{path.stem}.html", report.linked(page, (), "../"))
+        outcome.page = page
     except WorkbenchError as error:
         outcome.failure = outcome.failure or f"while saving: {error}"
     return outcome
 
 
+def _interrupted_plan(folder: Path, lessons: list[str]) -> list[str]:
+    """The lessons of the folder's last run, if that never reached one of `lessons`."""
+    names = last_runs_names(folder)
+    planned = [name for name in names if name not in OWN_NAMES] if set(OWN_NAMES) <= set(names) else []
+    return planned if any(name in planned and not _page(folder, name).exists() for name in lessons) else []
+
+
+def _earlier_outcomes(folder: Path, lessons: list[str]) -> dict[str, report.Outcome]:
+    """Those that ran to their end, and can still be read."""
+    outcomes = {}
+    for name in (name for name in lessons if _page(folder, name).exists()):
+        try:
+            notebook = read_notebook(folder / name / f"{name}.ipynb")
+            results = _results_in(folder / name)
+        except WorkbenchError as error:
+            announce(f"warning: {error}")
+            continue
+        ran = notebook.metadata.get("papermill", {})  # all that release 0.1 noted
+        about: dict[str, Any] = {
+            "seconds": ran.get("duration") or 0,
+            "failure": "(see its page)" if ran.get("exception") else None,
+        }
+        about |= notebook.metadata.get("workbench", {})
+        outcome = report.Outcome(name, title(notebook), about["seconds"], about["failure"], results, is_earlier=True)
+        outcome.page = report.lesson_page(notebook, outcome, f"../{INDEX}")
+        outcomes[name] = outcome
+    return outcomes
+
+
+def _write_report(folder: Path, planned: list[str], done: dict[str, report.Outcome]) -> None:
+    """Links go only to pages that are there, so the report is whole wherever the run stops."""
+    outcomes = [done[name] for name in planned if name in done]
+    present = [outcome.name for outcome in outcomes if outcome.page]
+    write_rows(folder / ALL_ROWS, [row for outcome in outcomes for results in outcome.results for row in results.rows])
+    write_text(folder / INDEX, report.index_page(outcomes, planned=len(planned)))
+    for page in course_pages():
+        write_text(folder / report.PAGES[page.name], report.course_page(page, present))
+    for name in present:
+        write_text(_page(folder, name), report.linked(done[name].page, present, "../"))
+
+
 def run_lessons(lessons: dict[Path, dict[str, Any]], folder: Path, timeout: float) -> list[report.Outcome]:
-    """Run each lesson with its parameters. The index is rewritten after each, so it is never behind."""
+    """Run each lesson with its parameters. The report is rewritten after each, so it is never behind."""
     timeout = real_number("--timeout", timeout, 1)
-    if clash := [path for path in lessons if path.stem in (EARLIER, INDEX, ALL_ROWS)]:
+    if clash := [path for path in lessons if path.stem in (EARLIER, *OWN_NAMES)]:
         raise WorkbenchError(f"The output folder uses the name {clash[0].stem!r} itself. Rename {clash[0]}.")
     inputs = [name for path, given in lessons.items() for name in (str(path), *named_files(defaults(path) | given))]
-    outcomes: list[report.Outcome] = []
+    names = [path.stem for path in lessons]
     with locked(folder):
-        names = [path.stem for path in lessons]
-        make_room(folder, [INDEX, ALL_ROWS, *report.PAGES.values(), *names], inputs)
-        for page in course_pages():
-            write_text(folder / report.PAGES[page.name], report.course_page(page, names))
+        interrupted = _interrupted_plan(folder, names)
+        done = _earlier_outcomes(folder, [name for name in interrupted if name not in names])
+        planned = list(dict.fromkeys([*interrupted, *names]))
+        make_room(folder, [*OWN_NAMES, *planned], inputs, staying=done)
+        if done:
+            announce(f"The last run in {folder} was interrupted. This report keeps its {', '.join(done)}.")
+        _write_report(folder, planned, done)
         for path, parameters in lessons.items():
             announce(f"{path.stem}: running")
-            outcomes.append(outcome := run_lesson(path, parameters, folder / path.stem, timeout, names))
+            done[path.stem] = outcome = run_lesson(path, parameters, folder / path.stem, timeout, f"../{INDEX}")
             try:
-                write_rows(folder / ALL_ROWS, (row for o in outcomes for results in o.results for row in results.rows))
-                write_text(folder / INDEX, report.index_page(outcomes, planned=len(lessons)))
+                _write_report(folder, planned, done)
             except WorkbenchError as error:
                 outcome.failure = outcome.failure or f"while saving: {error}"
-            announce(
-                f"{path.stem}: "
-                + (f"FAILED {outcome.failure}" if outcome.failure else f"done in {outcome.seconds:.0f} s")
-            )
-    return outcomes
+            ending = f"FAILED {outcome.failure}" if outcome.failure else f"done in {outcome.seconds:.0f} s"
+            for line in (ending, *outcome.caveats):
+                announce(f"{path.stem}: {line}")
+    return [done[name] for name in names]

@@ -3,27 +3,29 @@
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from workbench.errors import real_number
+from workbench.errors import real_number, whole_number
 from workbench.files import announce, move, write_bytes, write_text
-from workbench.measure.comparison import Run, read_runs
-from workbench.measure.results import ROW_COLUMNS, row_record, write_csv
 from workbench.outputs import check_inputs_are_safe
+from workbench.results.comparison import needs_rerun
+from workbench.results.runs import DONE, POINTS, RERUNS, Run, read_runs
+from workbench.results.tables import csv_record, row_columns, write_csv
 from workbench.run import compare
 from workbench.run.folder import locked, make_room
 from workbench.run.notebooks import named_files
 from workbench.run.plan import Point
-from workbench.run.workers import Made, run_here, run_on_dask
+from workbench.run.workers import PointResult, run_here, run_on_dask
 
-DONE = ".done"  # written last, so a point counts only when all its files are whole
+MOST_PASSES = 100
 
 
-def _store(folder: Path, made: Made) -> None:
+def _store(folder: Path, result: PointResult) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # what a failed or killed try of this same point left
-    for name, content in made.files.items():
+    for name, content in result.files.items():
         write_bytes(folder / Path(name).name, content)
-    if not made.failure:
+    if not result.failure:
         write_text(folder / DONE, "")
 
 
@@ -34,9 +36,10 @@ def _is_done(folder: Path) -> bool:
 
 def _adopt(point: Point, folder: Path) -> None:
     """A point that release 0.1 finished under another name still counts, if nothing has touched its model since."""
-    if not point.model_stamp:
+    if not point.model_stamp or point.prompt_stamp:
         return
-    old, own = folder / point.first_name, folder / point.name
+    old = folder / point.first_name
+    own = folder / point.name
     if not own.exists() and (old / DONE).exists():
         paths = [os.path.expanduser(point.model), *(path for path, _, _ in point.model_stamp)]
         # A file that is moved into place keeps its time of writing, but not its ctime.
@@ -45,47 +48,96 @@ def _adopt(point: Point, folder: Path) -> None:
             move(old, own)
 
 
-def _summarise(points: Sequence[Point], failures: list[str], folder: Path) -> None:
-    runs: list[Run] = []
-    records, names = [], list(dict.fromkeys(name for point in points for name in point.coordinates))
-    for point in points:
-        if _is_done(own := folder / "points" / point.name):
-            for _, results in read_runs([own])[0]:
-                runs.append((point.label, results))
-                place = {"point": point.name} | {f"grid_{name}": value for name, value in point.coordinates.items()}
-                records += [place | row_record(row) for row in results.rows]
-    write_csv(folder / "results.csv", ["point", *(f"grid_{n}" for n in names), *ROW_COLUMNS], records)
-    compare.write_comparison(runs, failures, folder)
+def _runs(points: Sequence[Point], folder: Path) -> list[tuple[Point, Run]]:
+    return [
+        (point, replace(run, label=point.label, coordinates=point.coordinates))
+        for point in points
+        if _is_done(own := folder / POINTS / point.name)
+        for run in read_runs([own])[0]
+    ]
+
+
+def _summarise(points: Sequence[Point], failures: list[str], folder: Path) -> compare.Comparison:
+    runs = _runs(points, folder)
+    records = []
+    for point, run in runs:
+        place = {"point": point.name} | {f"grid_{name}": value for name, value in point.coordinates.items()}
+        records += [place | csv_record(row) for row in run.results.rows]
+    grid = dict.fromkeys(f"grid_{name}" for point in points for name in point.coordinates)
+    columns = ["point", *grid, *row_columns(row for _, run in runs for row in run.results.rows)]
+    write_csv(folder / "results.csv", columns, records)
+    recorded = {point.name for point, run in runs if run.results.rows}
+    silent = dict.fromkeys(p.lesson for p in points if p.name not in recorded and _is_done(folder / POINTS / p.name))
+    warnings = [
+        f"{lesson} recorded nothing, so there is nothing to compare. It needs an output_dir parameter, and "
+        "lab.Experiment(name, output_dir). `workbench new NAME` writes such a notebook."
+        for lesson in silent
+    ]
+    compared = compare.write_comparison([run for _, run in runs], failures + warnings, folder)
+    return compared._replace(warnings=warnings + compared.warnings)
+
+
+def _run_pass(points: Sequence[Point], folders: dict[str, Path], timeout: float, scheduler: str | None) -> list[str]:
+    """Run each point into the folder for its name. Returns a message for each that failed."""
+    failures = []
+    results = run_on_dask(points, timeout, scheduler) if scheduler and points else run_here(points, timeout)
+    for count, (point, result) in enumerate(results, 1):
+        if changed := point.changed_input:
+            result = PointResult(f"{changed} changed during the sweep, so this point may have measured either one.")
+        _store(folders[point.name], result)
+        message = f"{point.lesson} ({point.label}): " + (f"FAILED {result.failure}" if result.failure else "done")
+        announce(f"[{count}/{len(points)}] {message}")
+        failures += [message] if result.failure else []
+    return failures
+
+
+def _confirm(points: Sequence[Point], folder: Path, passes: int, timeout: float, scheduler: str | None) -> list[str]:
+    """Run one lesson's points again, in turns, for as long as drift could explain what they show."""
+    for number in range(2, passes + 1):
+        folders = {point.name: folder / RERUNS / point.name / str(number) for point in points}
+        if not (left := [point for point in points if not _is_done(folders[point.name])]):
+            continue
+        if not needs_rerun([run for _, run in _runs(points, folder)]):
+            break
+        announce(f"Pass {number} of at most {passes} (--passes): telling differences from drift between runs.")
+        if failures := _run_pass(left if number % 2 else left[::-1], folders, timeout, scheduler):
+            return failures
+    return []
 
 
 def sweep(
-    points: Sequence[Point], folder: Path, timeout: float, scheduler: str | None, inputs: Iterable[str | Path] = ()
-) -> list[str]:
-    """Run the points that `folder` does not hold yet. Returns a message for each that failed.
+    points: Sequence[Point],
+    folder: Path,
+    timeout: float,
+    scheduler: str | None,
+    inputs: Iterable[str | Path] = (),
+    passes: int = 1,
+) -> tuple[list[str], compare.Comparison]:
+    """Run the points that `folder` does not hold yet. Returns a message for each that failed, and the comparison.
 
     `inputs` are the files that the plan was read from.
     """
-    timeout, failures = real_number("--timeout", timeout, 1), []
+    timeout = real_number("--timeout", timeout, 1)
+    whole_number("--passes", passes, 1, MOST_PASSES)
     inputs = [*inputs, *(name for point in points for name in (point.model, *named_files(point.parameters)))]
+    folders = {point.name: folder / POINTS / point.name for point in points}
     with locked(folder):
         for point in points:
-            _adopt(point, folder / "points")
-        left = [point for point in points if not _is_done(folder / "points" / point.name)]
-        check_inputs_are_safe([folder / "points" / point.name for point in left], inputs)
+            _adopt(point, folder / POINTS)
+        left = [point for point in points if not _is_done(folders[point.name])]
+        check_inputs_are_safe([folders[point.name] for point in left], inputs)
         make_room(folder, ["results.csv", *compare.NAMES], inputs)
         announce(f"{len(points)} points, of which {len(points) - len(left)} are done already.")
-        if others := {done.parent.name for done in folder.glob(f"points/*/{DONE}")} - {p.name for p in points}:
+        if others := {done.parent.name for done in folder.glob(f"{POINTS}/*/{DONE}")} - folders.keys():
             announce(
-                f"{len(others)} more in {folder / 'points'} are of another notebook, model or setting. They stay "
+                f"{len(others)} more in {folder / POINTS} are of another notebook, model or setting. They stay "
                 "there, and `workbench compare` reads them."
             )
-        made_points = run_on_dask(left, timeout, scheduler) if scheduler and left else run_here(left, timeout)
-        for count, (point, made) in enumerate(made_points, 1):
-            if point.model_changed:
-                made = Made(f"{point.model} changed during the sweep, so this point may have measured either one.")
-            _store(folder / "points" / point.name, made)
-            message = f"{point.lesson} ({point.label}): " + (f"FAILED {made.failure}" if made.failure else "done")
-            announce(f"[{count}/{len(left)}] {message}")
-            failures += [message] if made.failure else []
-        _summarise(points, failures, folder)
-    return failures
+        failures = _run_pass(left, folders, timeout, scheduler)
+        try:
+            for lesson in dict.fromkeys(point.lesson for point in points):
+                done = [point for point in points if point.lesson == lesson and _is_done(folders[point.name])]
+                failures += _confirm(done, folder, passes, timeout, scheduler)
+        finally:  # whoever stops the later passes still gets the tables
+            compared = _summarise(points, failures, folder)
+    return failures, compared

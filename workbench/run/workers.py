@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,25 +17,26 @@ _one_point = threading.Lock()  # a worker may have several threads, and two poin
 
 
 @dataclass(frozen=True)
-class Made:
+class PointResult:
     failure: str | None
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def run_point(point: Point, timeout: float, **options: Any) -> Made:
+def run_point(point: Point, timeout: float, **options: Any) -> PointResult:
     with _one_point, TemporaryDirectory(prefix="workbench-point-", ignore_cleanup_errors=True) as scratch:
-        notebook, folder = Path(scratch, f"{point.lesson}.ipynb"), Path(scratch, "out")
+        notebook = Path(scratch, f"{point.lesson}.ipynb")
+        folder = Path(scratch, "out")
         write_text(notebook, point.notebook)
         failure = run_lesson(notebook, point.parameters, folder, timeout, **options).failure
-        return Made(failure, {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()})
+        return PointResult(failure, {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()})
 
 
-def run_here(points: Sequence[Point], timeout: float) -> Iterator[tuple[Point, Made]]:
+def run_here(points: Sequence[Point], timeout: float) -> Iterator[tuple[Point, PointResult]]:
     for point in points:
         yield point, run_point(point, timeout)
 
 
-def _run_on_worker(point: Point, timeout: float) -> Made:
+def _run_on_worker(point: Point, timeout: float) -> PointResult:
     """Dask starts its workers with one thread and an eager malloc. A kernel that inherited those would time them."""
     import dask
 
@@ -58,27 +58,29 @@ def _connect(address: str) -> Any:
         raise WorkbenchError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
 
 
-def run_on_dask(points: Sequence[Point], timeout: float, address: str) -> Iterator[tuple[Point, Made]]:
+def run_on_dask(points: Sequence[Point], timeout: float, address: str) -> Iterator[tuple[Point, PointResult]]:
     """No more points are out than there are workers. If a worker dies, Dask gives its point to another."""
-    waiting, said = list(points), False
+    waiting = list(points)
     out: dict[Any, Point] = {}  # by future
     with _connect(address) as client:
-        while waiting or out:
-            if client.status != "running":
+        from distributed import as_completed
+
+        if not client.nthreads():
+            announce("The Dask scheduler has no workers. Waiting for one.")
+        finished = as_completed(loop=client.loop, with_results=True, raise_errors=False)
+
+        def hand_out() -> None:
+            while waiting and len(out) < max(1, len(client.nthreads())):
+                future = client.submit(_run_on_worker, waiting[0], timeout, pure=False)
+                out[future] = waiting.pop(0)
+                finished.add(future)
+
+        hand_out()
+        for future, result in finished:
+            if future.cancelled():
                 raise WorkbenchError(f"Lost the Dask scheduler at {address}. Run the same command again to resume.")
-            workers = len(client.nthreads())
-            if not workers and not said:
-                announce("The Dask scheduler has no workers. Waiting for one.")
-            said = not workers
-            while waiting and len(out) < workers:
-                point = waiting.pop(0)
-                out[client.submit(_run_on_worker, point, timeout, pure=False)] = point
-            for future in [future for future in out if future.done()]:
-                try:
-                    made = future.result(timeout=30)
-                except TimeoutError:  # its worker died with the result, so it is being run again
-                    continue
-                except Exception as error:  # such as a point that kills every worker that it is given to
-                    made = Made(f"on its worker: {type(error).__name__}: {error}")
-                yield out.pop(future), made
-            time.sleep(0.2)
+            if future.status == "error":  # such as a point that kills every worker that it is given to
+                error = future.exception()
+                result = PointResult(f"on its worker: {type(error).__name__}: {error}")
+            yield out.pop(future), result
+            hand_out()

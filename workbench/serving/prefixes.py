@@ -8,7 +8,8 @@ from workbench.cache.cells import Cells
 
 def common_length(a: ArrayLike, b: ArrayLike) -> int:
     """How many tokens the two start with alike."""
-    a, b = np.asarray(a), np.asarray(b)
+    a = np.asarray(a)
+    b = np.asarray(b)
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -1,16 +1,14 @@
 """Continuous batching: requests join and leave between any two steps, and each step mixes the rows of several."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from workbench.cache.pool import MAX_SEQS
-from workbench.cache.whole import whole
+from workbench.cache.uninterruptible import uninterruptible
+from workbench.engine.decoding import advance
 from workbench.engine.engine import Engine
-from workbench.engine.sampling import Sampler
-from workbench.engine.speculation import accept, checked_draft, guess
-from workbench.engine.step import Step
+from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.prefixes import Prefixes, common_length
@@ -18,24 +16,6 @@ from workbench.serving.request import Request
 from workbench.serving.waiting import WaitingQueue
 
 WORTH_WAITING = 16  # tokens of shared prefix, for which a request waits until another has computed them
-
-
-@dataclass(frozen=True)
-class _Share:
-    """One request's rows in a step."""
-
-    request: Request
-    known: list[int]
-    guesses: list[int]
-
-    @property
-    def rows(self) -> int:
-        return len(self.known) + len(self.guesses)
-
-    @property
-    def logit_rows(self) -> int:
-        """A chunk from the middle of a prompt has none."""
-        return 1 + len(self.guesses) if len(self.known) == self.request.pending else 0
 
 
 class Scheduler:
@@ -46,9 +26,12 @@ class Scheduler:
     ) -> None:
         if not isinstance(engine, Engine) or engine.cache.free < engine.context:
             raise WorkbenchError("A scheduler needs an engine with an empty cache. Call engine.reset() first.")
-        self.engine, self.lock, self._cache = engine, engine.cache.lock, engine.cache
+        self.engine = engine
+        self.lock = engine.cache.lock
+        self._cache = engine.cache
         self._policy = policy if callable(policy) else POLICIES[one_of("policy", policy, POLICIES)]
-        self._budget, self._sharing = whole_number("budget", budget, 1), share_prefixes
+        self._budget = whole_number("budget", budget, 1)
+        self._sharing = share_prefixes
         self._prefixes = Prefixes(engine.cache)
         self._waiting = WaitingQueue()
         self._running: list[Request] = []
@@ -69,9 +52,8 @@ class Scheduler:
         draft: str | None = None,
     ) -> Request:
         """Queue a request. One that could not fit even alone is refused."""
-        tokenizer, sampler = self.engine.model.tokenizer, Sampler(temperature, top_k, top_p, seed)
-        ids = self.engine._checked_prompt(self.engine._tokens_of(prompt), "batched", 1)
-        request = Request(ids, whole_number("max_tokens", max_tokens, 1), sampler, checked_draft(draft), tokenizer)
+        params = SamplingParams(whole_number("max_tokens", max_tokens, 1), temperature, top_k, top_p, seed, draft)
+        request = Request(self.engine.token_ids(prompt), params, self.engine.model.tokenizer)
         if request._cells_to_come > self.engine.context:
             raise WorkbenchError(
                 f"The request can never fit: it may need {request._cells_to_come:,} cells, and the context has "
@@ -81,13 +63,13 @@ class Scheduler:
             self._waiting.add(request)
         return request
 
-    @whole
+    @uninterruptible
     def cancel(self, request: Request) -> None:
         """Stop a request and free its cells. Its tokens so far stay."""
         if request in self._waiting or request in self._running:
             self._end(request, "cancelled")
 
-    @whole
+    @uninterruptible
     def drop_prefixes(self) -> None:
         """Free the cells that only kept prompts hold."""
         for seq in list(self._prefixes.prompts):
@@ -98,24 +80,25 @@ class Scheduler:
         while self.busy:
             self.step()
 
-    @whole
+    @uninterruptible
     def step(self) -> Plan:
         """Admit whoever fits, and run one step of the engine. Returns who got how many rows."""
         self._admit()
         if not self._running:
             return []
-        shares = self._shares(self._checked(self._policy(list(self._running), self._budget)))
-        greedy = all(share.request._sampler.temperature == 0 for share in shares)
-        answers = iter(self.engine.step(self._rows(shares, greedy)))
-        try:
-            chosen = [self._choose(share, [next(answers) for _ in range(share.logit_rows)], greedy) for share in shares]
-        except WorkbenchError:  # broken logits: take the step back, so that the other requests can go on
-            for share in shares:
-                self._cache.seq_rm(share.request._seq, share.request._cached, -1)
-            raise
-        for share, tokens in zip(shares, chosen, strict=True):
-            self._advance(share, tokens)
-        return [(share.request, share.rows) for share in shares]
+        plan = self._checked(self._policy(list(self._running), self._budget))
+        prefilling = [request for request, _ in plan if not request.decoding]
+        given = advance(self.engine, plan, spare_rows=self._budget - sum(rows for _, rows in plan))
+        for request, _ in plan:
+            if request in prefilling and (request.decoding or request.finished):
+                self._keep_prompt(request)
+            if request.finished:
+                self._end(request, "done")
+        return [(request, rows) for (request, _), rows in zip(plan, given, strict=True)]
+
+    def _keep_prompt(self, request: Request) -> None:
+        if self._sharing and (seq := self._free_seq(sparing=-1)) is not None:
+            self._prefixes.keep(request.seq, request.prompt, seq)
 
     def _admit(self) -> None:
         """In order of arrival. A request starts only if all the cells that it may need are spoken for, so none that
@@ -137,7 +120,9 @@ class Scheduler:
                 break
             if shared:
                 self._prefixes.touch(source)
-            request.state, request._seq, request._cached = "running", seq, shared
+            request.state = "running"
+            request.seq = seq
+            request.uncached = request.prompt[shared:]
             self._waiting.remove(request)
             self._running.append(request)
         if self._waiting and not self._running:
@@ -148,7 +133,7 @@ class Scheduler:
         if not self._sharing:
             return 0, 0
         kept = {seq: self._cache.tokens[self._cache.of(seq)] for seq in self._prefixes.prompts}
-        held = kept | {other._seq: other._ids[: other._cached] for other in self._running}
+        held = kept | {other.seq: other._ids[: other._cached] for other in self._running}
         lengths = {seq: common_length(request._ids[:-1], tokens) for seq, tokens in held.items()}
         return max(lengths.items(), key=lambda item: item[1], default=(0, 0))
 
@@ -159,7 +144,7 @@ class Scheduler:
         return max(lengths.items(), key=lambda item: item[1], default=(None, 0))
 
     def _free_seq(self, sparing: int) -> int | None:
-        taken = self._prefixes.prompts.keys() | {request._seq for request in self._running}
+        taken = self._prefixes.prompts.keys() | {request.seq for request in self._running}
         seq = min(set(range(MAX_SEQS)) - taken, default=None)
         if seq is None and (seq := next((old for old in self._prefixes.prompts if old != sparing), None)) is not None:
             self._prefixes.drop(seq)
@@ -177,43 +162,9 @@ class Scheduler:
         whole_number("The rows that the policy hands out", sum(rows for _, rows in pairs), 1, self._budget)
         return pairs
 
-    def _shares(self, plan: Plan) -> list[_Share]:
-        """Guesses get whatever the policy leaves of the budget."""
-        spare, shares = self._budget - sum(rows for _, rows in plan), []
-        for request, rows in plan:
-            text, room = request.prompt + request.tokens, min(spare, request._cells_to_come - rows)
-            guesses = guess(text, room) if request._drafts and request.decoding else []
-            shares.append(_Share(request, text[request._cached :][:rows], guesses))
-            spare -= len(guesses)
-        return shares
-
-    def _rows(self, shares: list[_Share], greedy: bool) -> Step:
-        rows = [
-            (token, share.request._cached + i, share.request._seq, i >= share.rows - share.logit_rows)
-            for share in shares
-            for i, token in enumerate(share.known + share.guesses)
-        ]
-        tokens, positions, seqs, want_logits = zip(*rows, strict=True)
-        return Step(tokens, positions, seqs, want_logits, greedy)
-
-    def _choose(self, share: _Share, answers: list[Any], greedy: bool) -> list[int]:
-        choose = int if greedy else share.request._sampler
-        return accept(answers, share.guesses, choose, self.engine.model.tokenizer.end_tokens) if answers else []
-
-    def _advance(self, share: _Share, tokens: list[int]) -> None:
-        request, ends = share.request, self.engine.model.tokenizer.end_tokens
-        request._cached += len(share.known) + len(tokens[1:])
-        if share.guesses:
-            self._cache.seq_rm(request._seq, request._cached, -1)  # the wrong ones
-        if tokens and not request.decoding and self._sharing and (seq := self._free_seq(sparing=-1)) is not None:
-            self._prefixes.keep(request._seq, request.prompt, seq)
-        request.tokens += [token for token in tokens if token not in ends]
-        if ends.intersection(tokens) or len(request.tokens) == request.max_tokens:
-            self._end(request, "done")
-
     def _end(self, request: Request, state: str) -> None:
         if request.state == "running":
-            self._cache.seq_rm(request._seq, 0, -1)
+            self._cache.seq_rm(request.seq, 0, -1)
             self._running.remove(request)
         else:
             self._waiting.remove(request)

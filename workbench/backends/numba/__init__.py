@@ -1,1 +1,1 @@
-"""The CPU backend. Importing a kernel module chooses the instruction set, and compiles it the first time."""
+"""The CPU backend. Making the first engine chooses the instruction set, and compiles it once for the machine."""

@@ -42,15 +42,13 @@ HIDDEN = -3e38  # the score of a key that a query may not see
 
 @cached(TARGET.name)
 def fill_rotations(positions: Any, frequencies: Any, gains: Any, cosines: Any, sines: Any) -> None:
-    """The tables that `rotated` takes. Angles are float64: at a large position, float32 would lose them."""
+    """The tables that `rope` takes. Angles are float64: at a large position, float32 would lose them."""
     for row in range(len(positions)):
         for pair in range(len(frequencies)):
             angle = positions[row] * frequencies[pair]
             cosines[row, 2 * pair] = cosines[row, 2 * pair + 1] = gains[pair] * math.cos(angle)
-            sines[row, 2 * pair], sines[row, 2 * pair + 1] = (
-                -gains[pair] * math.sin(angle),
-                gains[pair] * math.sin(angle),
-            )
+            sines[row, 2 * pair] = -gains[pair] * math.sin(angle)
+            sines[row, 2 * pair + 1] = gains[pair] * math.sin(angle)
 
 
 @cached(TARGET.name, fastmath={"reassoc"})
@@ -58,7 +56,9 @@ def norm_heads(qkv: Any, rows: int, weight: Any, heads: int, size: int, eps: flo
     """In place. The compiler may reorder this sum to vectorise it, but does so alike for every row."""
     for row in range(rows):
         for start in range(0, heads * size, size):
-            head, own, squares = qkv[row, start : start + size], weight[0, start : start + size], float32(0)
+            head = qkv[row, start : start + size]
+            own = weight[0, start : start + size]
+            squares = float32(0)
             for i in range(size):
                 squares += head[i] * head[i]
             scale = float32(1 / math.sqrt(squares / size + eps))
@@ -66,10 +66,19 @@ def norm_heads(qkv: Any, rows: int, weight: Any, heads: int, size: int, eps: flo
                 head[i] *= scale * own[i]
 
 
-@inlined
-def rotated(values: Any, rotations: Any, row: int, column: int) -> Any:
-    """Each pair (a, b) becomes (a cos − b sin, a sin + b cos)."""
-    return fma(values, load(rotations[0], row, column), swap_pairs(values) * load(rotations[1], row, column))
+@cached(TARGET.name)
+def rope(qkv: Any, cosines: Any, sines: Any, rows: int, rotated: int, heads: int, size: int, out: Any) -> None:
+    """In the first `rotated` of `heads` heads, each pair (a, b) becomes (a cos − b sin, a sin + b cos).
+
+    A head's last vector may reach into the next head, which is written after it.
+    """
+    for row in range(rows):
+        for start in range(0, rotated * size, size):
+            for i in range(0, size, LANES):
+                values = load(qkv, row, start + i)
+                store(out, row, start + i, fma(values, load(cosines, row, i), swap_pairs(values) * load(sines, row, i)))
+        for i in range(rotated * size, heads * size, LANES):
+            store(out, row, i, load(qkv, row, i))
 
 
 @inlined
@@ -84,13 +93,13 @@ def store_some(array: Any, row: int, column: int, vector: Any, count: int, spare
 
 
 @cached(TARGET.name)
-def store_kv(qkv: Any, rotations: Any, cells: Any, keys: Any, values: Any, heads: int, size: int, spare: Any) -> None:
+def store_kv(qkv: Any, cells: Any, keys: Any, values: Any, heads: int, size: int, spare: Any) -> None:
     """`keys` and `values` are float16 [kv head][cell][size]; a row of `qkv` is all Q, then all K, then all V."""
     kv_heads = len(keys)
     for row in range(len(cells)):
         for head in range(kv_heads):
             for i in range(0, size, LANES):
-                key = rotated(load(qkv, row, (heads + head) * size + i), rotations, row, i)
+                key = load(qkv, row, (heads + head) * size + i)
                 store_some(keys, head, cells[row] * size + i, key, size - i, spare)
                 value = load(qkv, row, (heads + kv_heads + head) * size + i)
                 store_some(values, head, cells[row] * size + i, value, size - i, spare)
@@ -105,7 +114,7 @@ def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: A
             for lane in range(LANES):
                 at = cells[min(j + lane, len(cells) - 1)] * size + i
                 square[lane] = load(keys, head, at)
-                prefetch(values, head, at)  # `mix` needs them next
+                prefetch(values, head, at)  # `accumulate_values` needs them next
             transpose(square)
             for lane in range(LANES):
                 store(out, i + lane, j, square[lane])
@@ -115,7 +124,8 @@ def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: A
 def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores: Any) -> None:
     """scores[q][j] = queries[first + q] · key j, for the first `count` keys."""
     # Nested short loops unroll. One flat loop over a tile would not, and its sums would stay in memory.
-    sums, k = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
+    sums = registers(TILE, splat(0.0))
+    k = registers(WIDTH, splat(0.0))
     for j in range(0, count, WIDTH * LANES):
         for at in range(TILE):
             sums[at] = splat(0.0)
@@ -131,18 +141,20 @@ def score(queries: Any, first: int, size: int, key_tile: Any, count: int, scores
 
 
 @inlined
-def soften(scores: Any, q: int, start: int, stop: int, state: Any, query: int) -> None:
+def online_softmax(scores: Any, q: int, start: int, stop: int, state: Any, query: int) -> None:
     """Turn one query's scores into weights, of which only those in [start, stop) are not 0.
 
     Its state is three vectors: the highest score so far, the sum of its weights lane by lane, and how
     much this tile's new highest score shrinks everything earlier.
     """
-    masked, before = registers(KEY_VECTORS, splat(0.0)), load(state, query, 0)
+    masked = registers(KEY_VECTORS, splat(0.0))
+    before = load(state, query, 0)
     highest = before
     for v in range(KEY_VECTORS):
         masked[v] = load(scores, q, v * LANES)
         if start > 0 or stop < KEYS:
-            places, hidden = lane_numbers() + splat(float(v * LANES)), splat(-math.inf)
+            places = lane_numbers() + splat(float(v * LANES))
+            hidden = splat(-math.inf)
             masked[v] = if_less(
                 places, splat(float(start)), hidden, if_less(places, splat(float(stop)), masked[v], hidden)
             )
@@ -160,11 +172,12 @@ def soften(scores: Any, q: int, start: int, stop: int, state: Any, query: int) -
 
 
 @helper
-def mix(
+def accumulate_values(
     weights: Any, keys: Any, values: Any, head: int, size: int, cells: Any, state: Any, mixed: Any, first: int
 ) -> None:
     """mixed[first + q] = itself, shrunk, + Σ weights[q][j] · the value in cells[j]."""
-    sums, v = registers(TILE, splat(0.0)), registers(WIDTH, splat(0.0))
+    sums = registers(TILE, splat(0.0))
+    v = registers(WIDTH, splat(0.0))
     for i in range(0, size, WIDTH * LANES):
         for at in range(TILE):
             query = first + at // WIDTH
@@ -186,7 +199,7 @@ def mix(
 @helper
 def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: Any, scratch: Any, out: Any) -> None:
     """Some rows of one sequence, and all the query heads that share one K/V head."""
-    qkv, rotations, keys, values, visible, spans, origins = inputs
+    qkv, keys, values, visible, spans, origins = inputs
     queries, mixed, state, key_tile, scores = scratch
     group, size, scale = shape
     count = (stop_row - first_row) * group
@@ -194,12 +207,13 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
         row, member = divmod(first_row * group + min(query, count - 1), group)
         for i in range(0, size, LANES):
             q = load(qkv, row, (head * group + member) * size + i)
-            store(queries, query, i, rotated(q, rotations, row, i) * splat(scale))
+            store(queries, query, i, q * splat(scale))
             store(mixed, query, i, splat(0.0))
         store(state, query, 0, splat(HIDDEN))
         store(state, query, LANES, splat(0.0))
 
-    start, stop = spans[first_row, 0], spans[stop_row - 1, 1]
+    start = spans[first_row, 0]
+    stop = spans[stop_row - 1, 1]
     for tile in range(start - (start - origins[first_row]) % KEYS, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
         gather_keys(keys, values, head, size, cells, key_tile)
@@ -207,8 +221,10 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
             score(queries, first, size, key_tile, len(cells), scores)
             for q in range(QUERIES):
                 row = first_row + min(first + q, count - 1) // group
-                soften(scores, q, spans[row, 0] - tile, spans[row, 1] - tile, state, first + q)  # the causal mask
-            mix(scores, keys, values, head, size, cells, state, mixed, first)
+                online_softmax(
+                    scores, q, spans[row, 0] - tile, spans[row, 1] - tile, state, first + q
+                )  # the causal mask
+            accumulate_values(scores, keys, values, head, size, cells, state, mixed, first)
 
     for query in range(count):
         row, member = divmod(first_row * group + query, group)
@@ -220,7 +236,7 @@ def attend_block(inputs: Any, head: int, first_row: int, stop_row: int, shape: A
 @cached(TARGET.name, parallel=True)
 def attend(inputs: Any, blocks: Any, shape: Any, scratch: Any, out: Any, threads: int) -> None:
     """`blocks` holds the first row of each block, then the number of rows. `scratch` has a slice per thread."""
-    qkv, (cosines, sines), keys, values, visible, spans, origins = inputs
+    qkv, keys, values, visible, spans, origins = inputs
     queries, mixed, state, key_tile, scores = scratch
     group, size, scale = shape
     kv_heads = len(keys)
@@ -229,5 +245,5 @@ def attend(inputs: Any, blocks: Any, shape: Any, scratch: Any, out: Any, threads
         for task in range(int64(t), (len(blocks) - 1) * kv_heads, threads):
             block, head = divmod(task, kv_heads)
             own = (queries[t], mixed[t], state[t], key_tile[t], scores[t])
-            shared = (qkv, (cosines, sines), keys, values, visible, spans, origins)
+            shared = (qkv, keys, values, visible, spans, origins)
             attend_block(shared, head, blocks[block], blocks[block + 1], (group, size, scale), own, out)

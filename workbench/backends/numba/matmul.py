@@ -43,18 +43,25 @@ def _named(function: Any, *constants: int) -> Any:
 
 @inlined
 def write_sum(out: Any, row: int, panel: int, total: Any, bias: Any, add: float) -> None:
-    """With an `add` other than 0, the result is multiplied by it and added to what `out` holds."""
+    """With an `add` other than 0, what is written is residual + add × the sum."""
+    result, residual, first_output = out
+    column = first_output + panel * LANES
     if len(bias):
         total = total + load(bias, 0, panel * LANES)
-    store(out, row, panel * LANES, fma(total, splat(add), load(out, row, panel * LANES)) if add else total)
+    store(result, row, column, fma(total, splat(add), load(residual, row, column)) if add else total)
 
 
 def float_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
-    """The tile for F32, F16 and BF16 weights. Its panels lie `gap` apart; past `last`, it repeats that one in vain."""
+    """The tile for F32, F16 and BF16 weights. Its panels lie `gap` apart.
+
+    Past `last`, the last panel is computed again and discarded.
+    """
 
     def tile(weights: Any, x: Any, out: Any, row: int, panel: int, gap: int, last: int, add: float) -> None:
-        values, inputs = weights[0], x[0]
-        sums, w = registers(size, splat(0.0)), registers(width, splat(0.0))
+        values = weights[0]
+        inputs = x[0]
+        sums = registers(size, splat(0.0))
+        w = registers(width, splat(0.0))
         for at in range(size):
             sums[at] = splat(0.0)
         for i in range(values.shape[1] // LANES):
@@ -78,8 +85,11 @@ def q8_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> A
     """The tile for Q8_0: exact integer sums within a block, then one multiplication by the two scales."""
 
     def tile(weights: Any, x: Any, out: Any, row: int, panel: int, gap: int, last: int, add: float) -> None:
-        (values, scales, _), (_, quants, x_scales, offsets) = weights, x
-        sums, exact, w = registers(size, splat(0.0)), registers(size, splat(0)), registers(width, splat(0))
+        values, scales, _ = weights
+        _, quants, x_scales, offsets = x
+        sums = registers(size, splat(0.0))
+        exact = registers(size, splat(0))
+        w = registers(width, splat(0))
         for at in range(size):
             sums[at] = splat(0.0)
         for block in range(scales.shape[1] // LANES):
@@ -104,19 +114,22 @@ def q8_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> A
             if panel + at % width * gap <= last:
                 write_sum(out, row + at // width, panel + at % width * gap, sums[at], weights[2], add)
 
-    size, offset = height * width, TARGET.q8_offset
+    size = height * width
+    offset = TARGET.q8_offset
     return helper(_named(tile, height, width, panels_ahead, ahead))
 
 
 def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
     height, width = shape
     # The fewer rows share a weight, the more a tile waits for memory. So the smaller ones ask for weights early.
-    tall, four = make_tile(height, width), make_tile(4, width, panels_ahead=width)
-    pair, single = make_tile(2, STREAMS, ahead=AHEAD), make_tile(1, STREAMS, ahead=AHEAD)
+    tall = make_tile(height, width)
+    four = make_tile(4, width, panels_ahead=width)
+    pair = make_tile(2, STREAMS, ahead=AHEAD)
+    single = make_tile(1, STREAMS, ahead=AHEAD)
 
-    def prepare(how: int, source: Any, norm: Any, eps: float, x: Any, first: int, stop: int, inputs: int) -> None:
+    def prepare(pre_op: int, source: Any, norm: Any, eps: float, x: Any, first: int, stop: int, inputs: int) -> None:
         for row in range(first, stop):
-            transform(how, source, norm, eps, row, inputs, x[0])
+            transform(pre_op, source, norm, eps, row, inputs, x[0])
             if quantised:
                 quantise(x[0], row, inputs, x[1], x[2], x[3])
 
@@ -139,30 +152,38 @@ def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
 
     for function in (prepare, multiply):
         function.__qualname__ += make_tile.__name__
-    prepare, multiply = helper(prepare), helper(multiply)
+    prepare = helper(prepare)
+    multiply = helper(multiply)
 
     def matmul(
-        how: int,
+        pre_op: int,
         source: Any,
         norm: Any,
         eps: float,
         x: Any,
         weights: Any,
-        out: Any,
+        result: Any,
+        first_output: int,
         rows: int,
+        residual: Any,
         add: float,
         threads: int,
     ) -> None:
-        """Prepare `source` into the scratch arrays `x`, then give each thread a share of the panels."""
-        panels, inputs = weights[0].shape[0], weights[0].shape[1] // LANES
+        """Prepare `source` into the scratch arrays `x`, then give each thread a share of the panels.
+
+        The last panel is written whole, so the parts of a fused matrix must run in order.
+        """
+        panels = weights[0].shape[0]
+        inputs = weights[0].shape[1] // LANES
         if rows <= FEW_ROWS:
-            prepare(how, source, norm, eps, x, 0, rows, inputs)
+            prepare(pre_op, source, norm, eps, x, 0, rows, inputs)
         else:
             for t in prange(threads):
                 thread = int64(t)
-                prepare(how, source, norm, eps, x, rows * thread // threads, rows * (thread + 1) // threads, inputs)
+                prepare(pre_op, source, norm, eps, x, rows * thread // threads, rows * (thread + 1) // threads, inputs)
         for t in prange(threads):
             thread = int64(t)
+            out = (result, residual, first_output)
             multiply(weights, x, out, rows, panels * thread // threads, panels * (thread + 1) // threads, add)
 
     matmul.__qualname__ = f"matmul_{make_tile.__name__}"

@@ -5,61 +5,42 @@ different *outputs*. No sum ever crosses lanes, and each output adds its terms i
 the batch, tile or thread count. That is why the logits are the same to the last bit.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from workbench.backends.numba.buffers import CACHE_LINE, aligned_zeros, padded
+from workbench.backends.numba.matmul import matmul_floats, matmul_q8
 from workbench.backends.numba.simd import GROUP, LANES, TARGET
 from workbench.backends.protocol import Floats, Ints
 from workbench.model.tensors import Q8_BLOCK, Tensor, Type, to_floats
 
-CACHE_LINE = 64
 SLAB_BYTES = 1 << 26
 # The kernels tell the float types apart by dtype: see `simd.load`.
-DTYPES: dict[Type, DTypeLike] = {Type.F32: np.float32, Type.F16: np.uint16, Type.BF16: np.int16, Type.Q8_0: np.int8}
+FLOAT_DTYPES: dict[Type, DTypeLike] = {Type.F32: np.float32, Type.F16: np.uint16, Type.BF16: np.int16}
 NO_VECTOR = np.zeros((0, 0), np.float32)
 NO_SCALES = np.zeros((0, 0), np.uint16)
 
-
-def padded(width: int) -> int:
-    """A row length with room to read a whole tile past the end. It is an odd number of cache lines, so
-    that a tile's rows do not compete for the same cache set."""
-    return (-(-width // 16) + 4 | 1) * 16
+Allocate = Callable[[int, int, DTypeLike], NDArray[Any]]  # (panels, items in a panel, their type)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """An array that starts on a cache line, so that no vector load straddles two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+class Panels(Protocol):
+    """(outputs, inputs) weights of one format, as wide as they were in the file."""
 
-
-@dataclass(frozen=True)
-class Matrix:
-    """(outputs, inputs) weights in panels, as wide as they were in the file."""
-
-    kind: Type
-    outputs: int
-    inputs: int
-    values: NDArray[Any]  # [panel][input][lane]; for Q8_0 [panel][input / GROUP][lane][GROUP]
-    scales: NDArray[np.uint16]  # for Q8_0, float16 [panel][block][lane]
-    bias: Floats  # one padded row, or none
+    kernel: Any  # the matmul that reads them
+    arrays: tuple[NDArray[Any], NDArray[np.uint16], Floats]  # values, scales and bias, as the kernel takes them
 
     def rows(self, indices: Ints) -> Floats:
         """Some rows, unpacked. This lets a tied model keep its embedding table only once."""
-        panels, lanes = np.divmod(indices, LANES)
-        if self.kind != Type.Q8_0:
-            raw = self.values.reshape(len(self.values), -1, LANES)[panels, :, lanes]
-            return to_floats(np.ascontiguousarray(raw).view(np.uint8), self.kind)
-        stored = self.values.reshape(len(self.values), -1, LANES, GROUP)[panels, :, lanes]
-        quants = (stored.view(np.uint8) ^ np.uint8(TARGET.q8_offset)).view(np.int8)
-        scales = self.scales.view(np.float16).reshape(len(self.values), -1, LANES)[panels, :, lanes]
-        blocks = quants.reshape(len(indices), -1, Q8_BLOCK) * scales.astype(np.float32)[:, :, None]
-        return blocks.reshape(len(indices), -1)
+
+
+def _vector(tensor: Tensor | None) -> Floats:
+    """One padded row of floats."""
+    if tensor is None:
+        return NO_VECTOR
+    return np.pad(tensor.floats(), (0, padded(tensor.size) - tensor.size))[None]
 
 
 def _fill_panels(panels: NDArray[Any], first_row: int, rows: NDArray[Any]) -> None:
@@ -67,6 +48,74 @@ def _fill_panels(panels: NDArray[Any], first_row: int, rows: NDArray[Any]) -> No
     rows = np.pad(rows, ((0, -len(rows) % LANES), (0, 0))) if len(rows) % LANES else rows
     source = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
     panels[first_row // LANES :][: len(source)].view(rows.dtype).reshape(source.shape)[...] = source
+
+
+class FloatPanels:
+    """Values are [panel][input][lane]."""
+
+    def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
+        values = allocate(-(-tensor.rows // LANES), tensor.shape[1] * LANES, FLOAT_DTYPES[tensor.kind])
+        for first_row, raw in tensor.chunks(LANES):
+            _fill_panels(values, first_row, raw.view(values.dtype))
+        self.kernel = matmul_floats
+        self.arrays = (values, NO_SCALES, _vector(tensor.bias))
+        self._kind = tensor.kind
+
+    def rows(self, indices: Ints) -> Floats:
+        values = self.arrays[0]
+        panels, lanes = np.divmod(indices, LANES)
+        raw = values.reshape(len(values), -1, LANES)[panels, :, lanes]
+        return to_floats(np.ascontiguousarray(raw).view(np.uint8), self._kind)
+
+
+class Q8Panels:
+    """Values are int8 [panel][input / GROUP][lane][GROUP], and scales float16 [panel][block][lane]."""
+
+    def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
+        panels = -(-tensor.rows // LANES)
+        values = allocate(panels, tensor.shape[1] * LANES, np.int8)
+        scales = allocate(panels, tensor.shape[1] // Q8_BLOCK * LANES, np.uint16)
+        for first_row, raw in tensor.chunks(LANES):
+            blocks = raw.view([("scale", np.uint16), ("quants", np.uint8, Q8_BLOCK)])
+            quants = (blocks["quants"] ^ np.uint8(TARGET.q8_offset)).reshape(len(raw), -1)
+            _fill_panels(values, first_row, quants.view(f"u{GROUP}"))
+            _fill_panels(scales, first_row, blocks["scale"])
+        self.kernel = matmul_q8
+        self.arrays = (values, scales, _vector(tensor.bias))
+
+    def rows(self, indices: Ints) -> Floats:
+        values, scales, _ = self.arrays
+        panels, lanes = np.divmod(indices, LANES)
+        stored = values.reshape(len(values), -1, LANES, GROUP)[panels, :, lanes]
+        quants = (stored.view(np.uint8) ^ np.uint8(TARGET.q8_offset)).view(np.int8)
+        own_scales = scales.view(np.float16).reshape(len(values), -1, LANES)[panels, :, lanes]
+        blocks = quants.reshape(len(indices), -1, Q8_BLOCK) * own_scales.astype(np.float32)[:, :, None]
+        return blocks.reshape(len(indices), -1)
+
+
+PANELS: dict[Type, Callable[[Tensor, Allocate], Panels]] = {
+    Type.F32: FloatPanels,
+    Type.F16: FloatPanels,
+    Type.BF16: FloatPanels,
+    Type.Q8_0: Q8Panels,
+}
+
+
+class Matrix:
+    """A fused matrix has a part for each run of rows of one type. Any other has one part."""
+
+    def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
+        self.outputs, self.inputs = tensor.shape
+        self.parts: list[tuple[int, Panels]] = []  # each with its first output
+        first_output = 0
+        for part in tensor.parts or [tensor]:
+            self.parts.append((first_output, PANELS[part.kind](part, allocate)))
+            first_output += part.rows
+
+    def rows(self, indices: Ints) -> Floats:
+        """Of a table, which is never fused."""
+        ((_, panels),) = self.parts
+        return panels.rows(indices)
 
 
 class Packer:
@@ -79,25 +128,10 @@ class Packer:
         size = rows * columns * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._free = aligned_zeros((max(size, SLAB_BYTES),), np.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % CACHE_LINE :]
         return taken.view(dtype).reshape(rows, columns)
 
     def __call__(self, tensor: Tensor) -> Any:
         """A `Matrix`, or for a vector one padded row of floats."""
-        inputs = tensor.shape[-1]
-        if len(tensor.shape) == 1:
-            return np.pad(tensor.floats(), (0, padded(inputs) - inputs))[None]
-        panels = -(-tensor.rows // LANES)
-        values = self._allocate(panels, inputs * LANES, DTYPES[tensor.kind])
-        scales = (
-            self._allocate(panels, inputs // Q8_BLOCK * LANES, np.uint16) if tensor.kind == Type.Q8_0 else NO_SCALES
-        )
-        for first_row, raw in tensor.chunks(LANES):
-            if tensor.kind == Type.Q8_0:
-                blocks = raw.view([("scale", np.uint16), ("quants", np.uint8, Q8_BLOCK)])
-                quants = (blocks["quants"] ^ np.uint8(TARGET.q8_offset)).reshape(len(raw), -1)
-                _fill_panels(values, first_row, quants.view(f"u{GROUP}"))
-                _fill_panels(scales, first_row, blocks["scale"])
-            else:
-                _fill_panels(values, first_row, raw.view(values.dtype))
-        return Matrix(tensor.kind, tensor.rows, inputs, values, scales, self(tensor.bias) if tensor.bias else NO_VECTOR)
+        return _vector(tensor) if len(tensor.shape) == 1 else Matrix(tensor, self._allocate)

@@ -45,10 +45,13 @@ def read_memory(data: Any, out: Any) -> None:
 @helper
 def _compute(count: int, integers: bool, thread: int, out: Any) -> None:
     """Each result feeds the next step of its chain, so the compiler can skip nothing."""
-    floats, ints = registers(CHAINS, splat(0.0)), registers(CHAINS, splat(0))
-    half, small = splat(0.5) + load(out, thread, 0) * splat(0.0), splat(count)
+    floats = registers(CHAINS, splat(0.0))
+    ints = registers(CHAINS, splat(0))
+    half = splat(0.5) + load(out, thread, 0) * splat(0.0)
+    small = splat(count)
     for c in range(CHAINS):
-        floats[c], ints[c] = splat(float(c + count)), splat(c + count)
+        floats[c] = splat(float(c + count))
+        ints[c] = splat(c + count)
     for _ in range(0 if integers else count):
         for c in range(CHAINS):
             floats[c] = fma(floats[c], half, half)

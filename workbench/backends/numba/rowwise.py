@@ -11,6 +11,7 @@ from workbench.backends.numba.simd import (
     first_lane,
     fma,
     if_less,
+    lane_numbers,
     larger_magnitude,
     load,
     max_of_lanes,
@@ -21,7 +22,7 @@ from workbench.backends.numba.simd import (
     to_floats,
     to_nearest_ints,
 )
-from workbench.jit import helper, inlined
+from workbench.jit import cached, helper, inlined
 from workbench.model.tensors import Q8_BLOCK
 
 PLAIN, NORM, SWIGLU = range(3)
@@ -32,7 +33,8 @@ EXP_LIMIT = 87.0  # float32 ends at about e⁸⁸
 @inlined
 def exp(x: Any) -> Any:
     """eˣ = 2ⁿ · eʳ, with r small enough for seven terms of its series. Very negative x gives exactly 0."""
-    low, high = splat(-EXP_LIMIT), splat(EXP_LIMIT)
+    low = splat(-EXP_LIMIT)
+    high = splat(EXP_LIMIT)
     bounded = if_less(x, low, low, if_less(high, x, high, x))
     n = to_nearest_ints(bounded * splat(1 / math.log(2)))
     # ln 2 comes in two parts, the first short enough that its product is exact.
@@ -43,22 +45,31 @@ def exp(x: Any) -> Any:
 
 
 @helper
-def transform(how: int, x: Any, weight: Any, eps: float, row: int, width: int, out: Any) -> None:
-    """out[row] = x[row] as it is, normalised, or gated. For the norm, x must be 0 past `width`."""
-    if how == NORM:
+def transform(pre_op: int, x: Any, weight: Any, eps: float, row: int, width: int, out: Any) -> None:
+    """out[row] = x[row] as it is, normalised, or gated."""
+    if pre_op == NORM:
         squares = splat(0.0)
         for i in range(0, width, LANES):
-            squares = fma(load(x, row, i), load(x, row, i), squares)
+            values = if_less(lane_numbers(), splat(float(width - i)), load(x, row, i), splat(0.0))  # 0 past the end
+            squares = fma(values, values, squares)
         scale = splat(1 / np.sqrt(first_lane(sum_of_lanes(squares)) / width + eps))
         for i in range(0, width, LANES):
             store(out, row, i, load(x, row, i) * scale * load(weight, 0, i))
-    elif how == SWIGLU:
+    elif pre_op == SWIGLU:
         for i in range(0, width, LANES):
-            gate, up = load(x, row, i), load(x, row, width + i)
+            gate = load(x, row, i)
+            up = load(x, row, width + i)
             store(out, row, i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
     else:
         for i in range(0, width, LANES):
             store(out, row, i, load(x, row, i))
+
+
+@cached(TARGET.name)
+def transform_rows(pre_op: int, x: Any, weight: Any, eps: float, rows: int, width: int, out: Any) -> None:
+    """The same without a matmul after it."""
+    for row in range(rows):
+        transform(pre_op, x, weight, eps, row, width, out)
 
 
 @helper

@@ -11,14 +11,16 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from workbench.backends.numba import halves
-from workbench.backends.numba.choose import active_target
-from workbench.backends.numba.targets import converts_halves
+from workbench.backends.numba import float16
+from workbench.backends.numba.select_isa import planned_target
+from workbench.backends.numba.targets import converts_float16
 
-TARGET = active_target()
+TARGET = planned_target()
 LANES = TARGET.lanes
 GROUP = TARGET.group
-I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
 
 
 class Vector(types.Type):
@@ -33,7 +35,8 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-floats, ints = Vector(ir.FloatType()), Vector(I32)
+floats = Vector(ir.FloatType())
+ints = Vector(I32)
 
 
 def _typed(signature: Any, emit: Callable[..., Any]) -> Any:
@@ -102,7 +105,7 @@ def load(_: Any, array: Any, row: Any, column: Any) -> Any:
         bits = _read(builder, address, ir.VectorType(I16, LANES))
         if array.dtype == types.int16:
             return builder.bitcast(builder.shl(builder.zext(bits, ints.llvm), ints.llvm(16)), floats.llvm)
-        return halves.widen(builder, bits, converts_halves(TARGET))
+        return float16.widen(builder, bits, converts_float16(TARGET))
 
     return _at(floats, array, emit)
 
@@ -131,7 +134,7 @@ def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
 
     def emit(builder: Any, address: Any, value: Any) -> None:
         if array.dtype == types.uint16:
-            value = halves.narrow(builder, value, converts_halves(TARGET))
+            value = float16.narrow(builder, value, converts_float16(TARGET))
         elif array.dtype.bitwidth < 32:
             value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
         builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
@@ -208,7 +211,8 @@ def larger_magnitude(_: Any, a: Any, b: Any) -> Any:
     """max(a, |b|) for a >= 0. It compares the bits as integers, so a NaN wins instead of getting lost."""
 
     def emit(builder: Any, a: Any, b: Any) -> Any:
-        a, b = builder.bitcast(a, ints.llvm), builder.and_(builder.bitcast(b, ints.llvm), ints.llvm(0x7FFFFFFF))
+        a = builder.bitcast(a, ints.llvm)
+        b = builder.and_(builder.bitcast(b, ints.llvm), ints.llvm(0x7FFFFFFF))
         return builder.bitcast(builder.select(builder.icmp_signed("<", a, b), b, a), floats.llvm)
 
     return _typed(floats(a, b), emit)

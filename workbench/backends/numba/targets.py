@@ -71,7 +71,7 @@ def compiler_features() -> set[str]:
     return host_features() if features is None else host_features() & _enabled(features)
 
 
-def converts_halves(target: Target) -> bool:
+def converts_float16(target: Target) -> bool:
     """Old and virtual x86 CPUs have no instruction between float16 and float32."""
     return platform.machine().lower() not in ("x86_64", "amd64") or "f16c" in compiler_features() | target.needs
 

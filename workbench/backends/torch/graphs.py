@@ -21,7 +21,8 @@ Recorder = Callable[[Work, torch.Tensor], Replay]
 
 def cuda_recorder() -> Recorder:
     """Its graphs share one memory pool. That is safe because each result is read before the next replay."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
 
     def record(work: Work, buffer: torch.Tensor) -> Replay:
         # Libraries set themselves up on their first run, which a graph must not hold. Repeating a step is harmless.
@@ -47,7 +48,9 @@ class Graphs:
     """Static buffers by key, each with its graph. Without a recorder, as on the CPU, the work runs on the buffer."""
 
     def __init__(self, device: torch.device, recorder: Recorder | None, counts: GraphCounts) -> None:
-        self.device, self.recorder, self.counts = device, recorder, counts
+        self.device = device
+        self.recorder = recorder
+        self.counts = counts
         self._buffers: dict[Hashable, torch.Tensor] = {}
         self._replays: dict[Hashable, Replay] = {}
 
@@ -63,7 +66,8 @@ class Graphs:
         return self._replays[key]()
 
     def _capture(self, recorder: Recorder, key: Hashable, work: Work, buffer: torch.Tensor) -> None:
-        start, collecting = time.perf_counter(), gc.isenabled()
+        start = time.perf_counter()
+        collecting = gc.isenabled()
         gc.disable()  # freeing an old engine's graph during a capture would spoil it
         try:
             self._replays[key] = recorder(work, buffer)

@@ -5,14 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from workbench.backends.buckets import bucket
 from workbench.backends.protocol import Batch, Ints
 
 FEWEST_CELLS = 256  # shorter lists share one bucket: attention over so few costs less than another graph
-
-
-def bucket(size: int, smallest: int = 1) -> int:
-    """The next power of two. A graph has fixed shapes, so every size in a bucket is padded to its top."""
-    return max(smallest, 1 << (size - 1).bit_length()) if size else 0
 
 
 class Shape(NamedTuple):
@@ -68,7 +64,8 @@ def flatten(batch: Batch, shape: Shape, context: int) -> Ints:
         batch.ngram_rows.ravel(),
     ]
     sizes = shape.field_sizes
-    flat, start = np.repeat(np.array([0, 0, context, 0, 1, 0, context + 1, 0], np.int64), sizes), 0
+    flat = np.repeat(np.array([0, 0, context, 0, 1, 0, context + 1, 0], np.int64), sizes)
+    start = 0
     for field, size in zip(fields, sizes, strict=True):
         flat[start : start + len(field)] = field
         start += size

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -64,48 +64,96 @@ def q8_kernel(device: torch.device) -> Q8Kernel:
     return checked(q8_matmul, device)
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """(outputs, inputs) floats, or int8 with a scale for each block of 32."""
-
-    values: torch.Tensor
-    scales: torch.Tensor | None
-    bias: torch.Tensor | None
+class Matrix(Protocol):
+    """(outputs, inputs) weights on the device."""
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        values = self.values.index_select(0, indices)
-        return (
-            values.float()
-            if self.scales is None
-            else _widened(values, self.scales.index_select(0, indices), torch.float32)
-        )
+        """Some rows, as float32."""
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
-        product = (
-            float_matmul(x, self.values) if self.scales is None else q8_kernel(x.device)(x, self.values, self.scales)
-        )
-        return product if self.bias is None else product + self.bias
+        """x @ self.T + the bias, as float32."""
+
+
+def _vector(tensor: Tensor | None, device: torch.device) -> torch.Tensor | None:
+    return None if tensor is None else torch.tensor(tensor.floats(), device=device)
+
+
+def _biased(product: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return product if bias is None else product + bias
+
+
+class FloatMatrix:
+    """Any float type, held as `dtype`."""
+
+    def __init__(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+        self.bias = _vector(tensor.bias, device)
+        self.values = torch.empty(tensor.shape, dtype=dtype, device=device)
+        for first, raw in tensor.converted(Type.F16 if dtype == torch.float16 else Type.F32).chunks():
+            self.values[first : first + len(raw)] = torch.from_numpy(raw).view(dtype)
+
+    @staticmethod
+    def nbytes(tensor: Tensor, dtype: torch.dtype) -> int:
+        return tensor.size * dtype.itemsize
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return self.values.index_select(0, indices).float()
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        return _biased(float_matmul(x, self.values), self.bias)
+
+
+class Q8Matrix:
+    """int8 (outputs, inputs), and a float16 scale for each block of 32."""
+
+    def __init__(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+        q8_kernel(device)  # its check must not happen while a graph is being captured
+        self.bias = _vector(tensor.bias, device)
+        self.values = torch.empty(tensor.shape, dtype=torch.int8, device=device)
+        self.scales = torch.empty((tensor.rows, tensor.shape[1] // Q8_BLOCK), dtype=torch.float16, device=device)
+        for first, raw in tensor.chunks():
+            blocks = raw.view([("scales", np.float16), ("values", np.int8, Q8_BLOCK)])
+            for target, name in ((self.values, "values"), (self.scales, "scales")):
+                target[first : first + len(raw)] = torch.from_numpy(blocks[name].copy()).flatten(1)
+
+    @staticmethod
+    def nbytes(tensor: Tensor, dtype: torch.dtype) -> int:
+        return tensor.nbytes
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        return _widened(self.values.index_select(0, indices), self.scales.index_select(0, indices), torch.float32)
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        return _biased(q8_kernel(x.device)(x, self.values, self.scales), self.bias)
+
+
+MATRICES: dict[Type, type[FloatMatrix | Q8Matrix]] = {
+    Type.F32: FloatMatrix,
+    Type.F16: FloatMatrix,
+    Type.BF16: FloatMatrix,
+    Type.Q8_0: Q8Matrix,
+}
+
+
+@dataclass(frozen=True)
+class MixedMatrix:
+    """A fused matrix whose parts differ in type. It is never a table, so it has no `rows`."""
+
+    parts: list[Matrix]
+
+    def times(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.times(x) for part in self.parts], dim=1)
 
 
 def packed_bytes(tensor: Tensor, dtype: torch.dtype) -> int:
-    return tensor.nbytes if tensor.kind == Type.Q8_0 else tensor.size * dtype.itemsize
+    if len(tensor.shape) == 1:
+        return tensor.size * torch.float32.itemsize
+    return sum(MATRICES[part.kind].nbytes(part, dtype) for part in tensor.parts or [tensor])
 
 
 def pack(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
     """Move a tensor to the device, a chunk at a time. Vectors become float32, float matrices `dtype`."""
     if len(tensor.shape) == 1:
-        return torch.tensor(tensor.floats(), device=device)
-    bias = pack(tensor.bias, device, dtype) if tensor.bias else None
-    if tensor.kind != Type.Q8_0:
-        values = torch.empty(tensor.shape, dtype=dtype, device=device)
-        for first, raw in tensor.converted(Type.F16 if dtype == torch.float16 else Type.F32).chunks():
-            values[first : first + len(raw)] = torch.from_numpy(raw).view(dtype)
-        return Matrix(values, None, bias)
-    q8_kernel(device)  # its check must not happen while a graph is being captured
-    values = torch.empty(tensor.shape, dtype=torch.int8, device=device)
-    scales = torch.empty((tensor.rows, tensor.shape[1] // Q8_BLOCK), dtype=torch.float16, device=device)
-    for first, raw in tensor.chunks():
-        blocks = raw.view([("scales", np.float16), ("values", np.int8, Q8_BLOCK)])
-        for target, name in ((values, "values"), (scales, "scales")):
-            target[first : first + len(raw)] = torch.from_numpy(blocks[name].copy()).flatten(1)
-    return Matrix(values, scales, bias)
+        return _vector(tensor, device)
+    if tensor.parts:
+        return MixedMatrix([pack(part, device, dtype) for part in tensor.parts])
+    return MATRICES[tensor.kind](tensor, device, dtype)

@@ -48,7 +48,8 @@ def many_rows(
 
 
 def q8_matmul(x: torch.Tensor, quants: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    rows, (outputs, inputs) = len(x), quants.shape
+    rows = len(x)
+    outputs, inputs = quants.shape
     out = torch.empty((rows, outputs), dtype=torch.float32, device=x.device)
     arrays: Any = (x.contiguous(), quants, scales, out)
     if rows == 1:

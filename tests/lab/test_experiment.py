@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+from workbench import lab
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lab.Experiment("sinks", tmp_path, repeats=3)
+
+
+def test_any_condition_becomes_a_column_of_the_frame_and_of_the_files(run, tmp_path):
+    calls = []
+    arms = {"plain": lambda: calls.append("p"), "mine": lambda: calls.append("m")}
+    for window in np.array([16, 64]):
+        run.measure("decode", arms, amount=32, unit="tok/s", window=window, depth=9)
+    run.record("perplexity", np.float32(54.5), arm="mine", window=64, note="=1+1")
+    run.finish("One sentence.")
+    assert "".join(calls) == 2 * ("pm" + "pm" + "mp" + "pm")
+    for frame in (run.frame(), wb.read_results(tmp_path), pd.read_csv(tmp_path / "sinks.csv")):
+        assert frame["window"].tolist() == [16, 16, 64, 64, 64]
+        assert frame["unit"].tolist()[:4] == ["tok/s"] * 4 and frame["depth"].tolist()[:4] == [9] * 4
+        assert frame.iloc[-1][["experiment", "metric", "median"]].tolist() == ["perplexity", "perplexity", 54.5]
+    assert json.loads((tmp_path / "sinks.json").read_text())["format"] == 2
+
+
+def test_the_same_case_is_replaced_and_a_finished_run_is_kept_first(run, tmp_path):
+    run.record("m", 1, window=1)
+    run.record("m", 2, window=2)
+    run.finish("First.")
+    run.record("m", 3, window=1)
+    assert run.frame().set_index("window")["median"].to_dict() == {2: 2, 1: 3}
+    assert json.loads((tmp_path / "sinks.json").read_text())["takeaway"] is None
+    (earlier,) = tmp_path.glob("earlier/*/sinks.json")
+    assert wb.read_results(earlier)["median"].tolist() == [1, 2]
+
+
+def test_a_new_experiment_touches_nothing_until_it_has_something_and_then_loses_nothing(run, tmp_path):
+    run.show("chart", lab.charts.bars(run.record("m", 1, arm="old"), "Title"))
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    again = lab.Experiment("sinks", tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+    again.record("m", 2, arm="new")
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("earlier/*/*")} == before
+    assert wb.read_results(tmp_path)["arm"].tolist() == ["new"]
+
+
+def test_the_takeaway_says_what_was_disturbed_or_inconclusive(run, capsys):
+    run.record("gain", [0.9, 1.2, 1.1], unit="×", disturbed=True)
+    run.finish("Mine is faster.")
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()][1:] == ["Disturbed", "Inconclusive"]
+
+
+@pytest.mark.parametrize(("unit", "gains"), [("tok/s", [[3, 2], [4, 4]]), ("ms", [[1 / 3, 1 / 2], [1 / 4, 1 / 4]])])
+def test_a_speedup_pairs_rounds_and_conditions_and_knows_which_way_is_faster(run, unit, gains):
+    for size, arm, samples in [(1, "slow", [1, 10]), (2, "slow", [2, 2]), (1, "fast", [3, 20]), (2, "fast", [8, 8])]:
+        run.record("m", samples, arm=arm, unit=unit, size=size)
+    found = lab.speedup(run.frame(), over="slow")
+    assert found["samples"].tolist() == gains
+    assert (found["ci_low"] <= found["median"]).all() and (found["median"] <= found["ci_high"]).all()
+    assert lab.speedup(run.frame(), over=1, on="size")["arm"].tolist() == ["slow", "fast"]
+
+
+def test_a_chart_takes_any_condition_for_its_x_axis(run):
+    for value, policy in enumerate(["none", "$ink"]):
+        for arm in "abc":
+            run.record("m", value - 1, arm=arm, policy=policy, share=0.5 * value)
+    axes = lab.charts.lines(run.frame(), "policy", "Title").axes[0]
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["none", "$ink"]
+    assert len({line.get_color() for line in axes.lines}) == 3 and axes.get_ylim()[0] < -1
+    run.show("shares", lab.charts.lines(run.frame(), "share", "Title"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda run: run.measure("e", {"a": 5}), "needs a function"),
+        (lambda run: run.measure("e", print), "Give the arms"),
+        (lambda run: run.measure("e", {}), "nothing to time"),
+        (lambda run: run.measure("e", {"a": lambda: 1 / 0}, median=1), "cannot be called median"),
+        (lambda run: run.measure("e", {"a": lambda: 1 / 0}, sizes=[1]), "number or text"),
+        (lambda run: run.measure("e", {"a": print}, amount=0), "amount"),
+        (lambda run: run.record("m", float("nan")), "must be a number"),
+        (lambda run: run.record("m", "12"), "must be a number"),
+        (lambda run: run.keep("e", pd.DataFrame({"arm": ["a"], "median": [1]})), "lacks metric, unit, origin"),
+        (lambda run: run.keep("e", run.record("m", 1).assign(median=2)), "not that of its samples"),
+        (lambda run: run.show("../x", lab.charts.bars(run.record("m", 1), "t")), "cannot be"),
+        (lambda run: lab.charts.lines(run.record("m", 1, size=1), "window", "t"), "Its conditions: size"),
+        (lambda run: lab.speedup(run.record("m", 1, arm="a"), over="b"), "There are: 'a'"),
+        (lambda run: lab.Experiment("a/b"), "cannot be"),
+    ],
+)
+def test_a_mistake_is_named(run, mistake, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        mistake(run)
+
+
+def test_quick_says_what_it_overrode(tmp_path, capsys):
+    assert lab.Experiment("e", tmp_path, 2, quick=True).sizes("batch_sizes", [2, 3], quick=[1, 4]) == [1, 4]
+    assert capsys.readouterr().out == "Because quick is True, batch_sizes is [1, 4] and not [2, 3].\n"

@@ -1,0 +1,92 @@
+import csv
+import errno
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas
+import pytest
+
+import workbench as wb
+from workbench.results.format import ORIGINS, Chart, Measurement, Results, read_file
+from workbench.results.tables import write_results
+
+
+@pytest.fixture
+def results():
+    row = Measurement(
+        arm="-x", model='=1+1,"é"\n', metric="gain", unit="×", samples=[-1.5, 2, 4], threads=2, conditions={"mine": "é"}
+    )
+    return Results("lesson", "2026-01-01T00:00:00+00:00", {"seed": 0}, {"cpu": "x"}, [row], [Chart("c", "T")], "Done.")
+
+
+def test_results_come_back_whole(results, tmp_path):
+    write_results(tmp_path, results)
+    assert read_file(tmp_path / "lesson.json") == results
+
+
+def test_text_stays_text_in_a_spreadsheet(results, tmp_path):
+    write_results(tmp_path, results)
+    with (tmp_path / "lesson.csv").open(encoding="utf-8", newline="") as file:
+        (record,) = csv.DictReader(file)
+    assert (record["model"], record["arm"], record["low"], record["median"]) == ('\'=1+1,"é"\n', "'-x", "-1.5", "2.0")
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(results, tmp_path, monkeypatch):
+    write_results(tmp_path, results)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    write_bytes = Path.write_bytes
+
+    def fill_up(path, *_, **__):
+        write_bytes(path, b"{half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(wb.WorkbenchError, match="No space left"):
+        write_results(tmp_path, results)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("{half", "damaged"), ("[]", "damaged"), (json.dumps({"format": 99}), "Upgrade")]
+)
+def test_an_unreadable_file_is_named(tmp_path, content, cause):
+    (tmp_path / "r.json").write_text(content)
+    with pytest.raises(wb.WorkbenchError, match=f"r.json.*{cause}"):
+        read_file(tmp_path / "r.json")
+
+
+def test_a_file_of_format_1_opens_whole():
+    """The file stands for what users have stored. Never rewrite it: a new format gets a migration and a new file."""
+    path = Path(__file__).with_name("format-1.json")
+    stored = json.loads(path.read_text())
+    stored["rows"] = [row | {"conditions": {}} for row in stored["rows"]]
+    assert {"format": 1, **asdict(read_file(path))} == stored
+    frame = wb.read_results(path, origin="all")
+    for row, (_, line) in zip(stored["rows"], frame.iterrows(), strict=True):
+        assert {name: line[name] for name, value in row.items() if value not in (None, {})}.items() <= row.items()
+    assert set(wb.read_results(path)["origin"]) == {"measured"} != set(frame["origin"])
+
+
+def test_a_file_of_format_2_opens_whole():
+    path = Path(__file__).with_name("format-2.json")
+    assert {"format": 2, **asdict(read_file(path))} == json.loads(path.read_text())
+    assert wb.read_results(path)["window"].tolist() == [64, 64]
+
+
+def test_a_pivot_of_the_csv_does_not_mix_estimates_with_measurements(results, tmp_path):
+    results.rows = [Measurement(arm="a", metric="m", unit="", samples=[n], origin=o) for n, o in enumerate(ORIGINS)]
+    write_results(tmp_path, results)
+    pivot = pandas.read_csv(tmp_path / "lesson.csv").pivot_table(index="arm", values="median")["median"]
+    assert (pivot["a"], pivot["a (estimated)"]) == (0, 3)
+
+
+def test_reading_names_what_is_wrong_and_reads_the_rest(results, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="does not exist"):
+        wb.read_results(tmp_path / "absent")
+    write_results(tmp_path, results)
+    (tmp_path / "bad.json").write_text("{")
+    with pytest.warns(UserWarning, match="bad.json"):
+        assert wb.read_results(tmp_path)["arm"].tolist() == ["-x"]
+    assert wb.read_results(tmp_path / "lesson.csv")["arm"].tolist() == ["-x"]

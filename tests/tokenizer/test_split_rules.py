@@ -1,0 +1,64 @@
+"""Every pre-tokenizer and SentencePiece, against llama.cpp on the same vocabulary."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support import VOCABULARIES, llama_cpp_peer, rewrite
+from workbench.tokenizer.bpe import BYTE_OF, SPLIT_RULES
+
+TEXT = "He'S we'll camelCase HTTPServer 12345 (x)\n/ a\n\n  b"
+PIECES = {
+    "gpt-2": "He|'|S| we|'ll| camelCase| HTTPServer| 12345| (|x|)|\n|/| a|\n\n | b",
+    "smollm": "He|'|S| we|'ll| camelCase| HTTPServer| |1|2|3|4|5| (|x|)|\n|/| a|\n\n | b",
+    "llama-bpe": "He|'S| we|'ll| camelCase| HTTPServer| |123|45| (|x|)\n|/| a|\n\n| | b",
+    "qwen2": "He|'S| we|'ll| camelCase| HTTPServer| |1|2|3|4|5| (|x|)\n|/| a|\n\n| | b",
+    "tekken": "He|'S| we|'ll| camel|Case| HTTPServer| |1|2|3|4|5| (|x|)\n/| a|\n\n| | b",
+    "gpt-4o": "He'S| we'll| camel|Case| HTTPServer| |123|45| (|x|)\n/| a|\n\n| | b",
+    "default": "He|'|S| we|'|ll| camelCase| HTTPServer| |123|45| |(|x|)|\n|/| a|\n\n | b",
+}
+FRAGMENTS = [*"aeABé中ж0123 \n\r\t.,/$+(🙂½", "the", " the", "  ", "'s", "'LL", "Case", "\n\n"]
+TEXTS = ["".join(np.random.default_rng(seed).choice(FRAGMENTS, 12)) for seed in range(300)]
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_pieces_by_hand(name):
+    pieces = SPLIT_RULES[name].pre_tokenizer().pre_tokenize_str(TEXT)
+    assert "|".join(TEXT[start:stop] for _, (start, stop) in pieces) == PIECES[name]
+
+
+def assert_same_ids(path, oldest="0"):
+    llama_cpp = llama_cpp_peer(oldest)
+    ours, theirs = wb.load_tokenizer(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    for text in TEXTS:
+        assert ours.encode(text, add_bos=False) == theirs.tokenize(text.encode(), add_bos=False), repr(text)
+        assert ours.decode(ours.encode(text)) == text
+
+
+@pytest.mark.parametrize("name", SPLIT_RULES)
+def test_byte_level_ids_match_llama_cpp(odd_file, tmp_path, name):
+    """Any two neighbouring bytes of the texts can merge, so a wrong cut changes the ids."""
+    spelling = {byte: char for char, byte in BYTE_OF.items()}
+    data = [spelling[byte] for byte in "".join(TEXTS).encode()]
+    pairs = list(dict.fromkeys(itertools.pairwise(data)))
+    vocabulary = [*BYTE_OF, "<s>", "</s>", *map("".join, pairs), "Ġthe"]
+    keys = {"pre": name, "tokens": vocabulary, "merges": list(map(" ".join, pairs)), "token_type": None}
+    path = rewrite(odd_file, tmp_path / "v.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert_same_ids(path, oldest="0.3.17" if name == "pixtral" else "0")  # b6191 gives Pixtral Llama 3's rule
+
+
+def test_pixtral_has_mistrals_rule():
+    assert SPLIT_RULES["pixtral"] == SPLIT_RULES["tekken"]
+
+
+def test_a_missing_pre_tokenizer_warns(odd_file, tmp_path):
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        wb.load_tokenizer(rewrite(odd_file, tmp_path / "v.gguf", {"tokenizer.ggml.pre": None}))
+
+
+def test_sentencepiece_ids_match_llama_cpp():
+    if not (path := VOCABULARIES / "ggml-vocab-llama-spm.gguf").exists():
+        pytest.skip(f"needs llama.cpp's {path.name} in ../shared/vocab")
+    assert_same_ids(path)

@@ -1,0 +1,6 @@
+"""The sizes that a step is padded to, so that one recording serves many steps."""
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """The next power of two. A graph has fixed shapes, so every size in a bucket is padded to its top."""
+    return max(smallest, 1 << (size - 1).bit_length()) if size else 0

@@ -1,0 +1,37 @@
+"""From an engine's arguments to its backend."""
+
+from workbench.backends.numba.backend import NumbaBackend
+from workbench.backends.protocol import Backend
+from workbench.backends.reference import Reference
+from workbench.backends.reference_backend import ReferenceBackend
+from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.model.model import Model
+from workbench.model.rope import Rope
+
+BACKENDS = ("numba", "torch", "reference")
+
+
+def make_backend(
+    choice: str | Reference,
+    model: Model,
+    rope: Rope,
+    context: int,
+    threads: int | None,
+    device: str,
+    cuda_graphs: bool | None,
+) -> Backend:
+    if cuda_graphs not in (None, True, False):
+        raise WorkbenchError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}.")
+    name = "reference" if isinstance(choice, Reference) else one_of("backend", choice, BACKENDS)
+    if name == "torch":
+        from workbench.backends.torch.backend import TorchBackend  # torch takes seconds to import
+
+        return TorchBackend(model, rope, context, threads, device, cuda_graphs)
+    if device not in ("auto", "cpu") or cuda_graphs:
+        wish = "cuda_graphs" if cuda_graphs else f"the device {device!r}"
+        raise WorkbenchError(f"The {name} backend runs on the CPU only. For {wish}, use the torch backend.")
+    if name == "numba":
+        return NumbaBackend(model, rope, context, threads)
+    if threads is not None:
+        whole_number("threads", threads, 1)
+    return ReferenceBackend(choice if isinstance(choice, Reference) else Reference(), model, rope, context)

@@ -1,0 +1,171 @@
+"""The engines that `bench` times, ours and the peers, behind one small interface."""
+
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from workbench.backends.numba.select_isa import active_target
+from workbench.engine.engine import Engine
+from workbench.measure.machine import describe_machine
+from workbench.model.model import Model
+from workbench.version import __version__
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine is started with. `name` is "workbench", "llama.cpp" or "transformers"."""
+
+    name: str
+    path: str
+    context: int
+    threads: int
+    batch_size: int
+    backend: str = "numba"
+    prefill: str = "batched"
+    device: str = "auto"
+    lookup: str | None = None
+    flash_attention: bool = True
+    in_race: bool = False
+    prompt: tuple[int, ...] = ()  # a reader's own, which is cut or repeated to each test's length
+
+
+class Runner(Protocol):
+    version: str
+    features: str
+
+    def prefill(self, tokens: list[int]) -> None: ...
+
+    def decode(self, token: int) -> None: ...
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens."""
+
+
+class Ours:
+    def __init__(self, setup: Setup, model: Model) -> None:
+        self.setup = setup
+        self.engine = Engine(
+            model, setup.backend, setup.context, threads=setup.threads, device=setup.device, lookup=setup.lookup
+        )
+        if setup.in_race:  # all get the same threads, and a peer's turn is no sign of a busy machine
+            self.engine.keep_all_threads()
+        self.version = __version__
+        on_numba = setup.backend == "numba"
+        self.features = f"{active_target().name} kernels" if on_numba else f"{setup.backend} on {self.engine.device}"
+
+    def prefill(self, tokens: list[int]) -> None:
+        self.engine.prefill(tokens, self.setup.prefill, self.setup.batch_size)
+
+    def decode(self, token: int) -> None:
+        self.engine.decode(token)
+
+    def rewind(self, length: int) -> None:
+        self.engine.cache.seq_rm(0, length, -1)
+
+
+class LlamaCpp:
+    def __init__(self, setup: Setup, model: Model) -> None:
+        import llama_cpp
+
+        self.version = llama_cpp.__version__
+        self.features = llama_cpp.llama_print_system_info().decode().strip(" |")
+        self.llama = llama_cpp.Llama(
+            setup.path,
+            n_ctx=max(setup.context, setup.batch_size),
+            n_batch=setup.batch_size,
+            n_ubatch=setup.batch_size,
+            n_threads=setup.threads,
+            n_threads_batch=setup.threads,
+            flash_attn=setup.flash_attention,
+            verbose=False,
+        )
+
+    def prefill(self, tokens: list[int]) -> None:
+        self.llama.eval(tokens)
+
+    def decode(self, token: int) -> None:
+        self.llama.eval([token])
+
+    def rewind(self, length: int) -> None:
+        self.llama.n_tokens = length  # its next `eval` drops the cells from here on
+
+
+class Transformers:
+    def __init__(self, setup: Setup, model: Model) -> None:
+        import torch
+        import transformers
+
+        from workbench.bench.hf_model import hf_model
+
+        torch.set_num_threads(setup.threads)
+        torch.set_grad_enabled(False)
+        self.version = transformers.__version__
+        self.features = f"torch {torch.__version__}, float32"
+        self.model = hf_model(model, setup.context)
+        self.tensor = torch.tensor
+        self.cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self.cache = transformers.DynamicCache()
+        self.batch_size = setup.batch_size
+
+    def prefill(self, tokens: list[int]) -> None:
+        for first in range(0, len(tokens), self.batch_size):
+            batch = self.tensor([tokens[first : first + self.batch_size]])
+            self.model(batch, logits_to_keep=1, **{self.cache_name: self.cache})
+
+    def decode(self, token: int) -> None:
+        self.prefill([token])
+
+    def rewind(self, length: int) -> None:
+        if surplus := self.cache.get_seq_length() - length:
+            self.cache.crop(-surplus)
+
+
+RUNNERS: dict[str, Callable[[Setup, Model], Runner]] = {
+    "workbench": Ours,
+    "llama.cpp": LlamaCpp,
+    "transformers": Transformers,
+}
+
+
+class Test(NamedTuple):
+    """Prefill `prompt` tokens, then decode `generated`, with `depth` tokens in the cache already."""
+
+    prompt: int
+    generated: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        parts = [f"{kind}{count}" for kind, count in (("pp", self.prompt), ("tg", self.generated)) if count]
+        return "+".join(parts) + (f" @ d{self.depth}" if self.depth else "")
+
+
+class Timer:
+    """Times tests on one engine. All engines get the same tokens: the setup's prompt, or seeded random ones."""
+
+    def __init__(self, setup: Setup, model: Model) -> None:
+        self.setup = setup
+        self._runner = RUNNERS[setup.name](setup, model)
+        self._filler = np.random.default_rng(0).integers(model.config.vocab_size, size=setup.context).tolist()
+        self._held = 0
+        self.about: dict[str, Any] = {"version": self._runner.version, "features": self._runner.features, "gpu": None}
+        if setup.backend == "torch" and setup.device != "cpu":
+            self.about["gpu"] = describe_machine()["gpu"]
+
+    def seconds(self, test: Test) -> float:
+        self._runner.rewind(min(self._held, test.depth))
+        if self._held < test.depth:  # a depth is filled once, outside the clock
+            self._runner.prefill(self._filler[self._held : test.depth])
+        self._held = test.depth
+        tokens = self._filler[test.depth :]
+        prompt = np.resize(self.setup.prompt or tokens, test.prompt).tolist()
+        start = time.perf_counter()
+        if prompt:
+            self._runner.prefill(prompt)
+        for token in tokens[test.prompt :][: test.generated]:
+            self._runner.decode(token)
+        return time.perf_counter() - start

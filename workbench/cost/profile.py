@@ -1,0 +1,53 @@
+"""Where one step's time goes. Each part's time stands beside its bytes and FLOPs."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.cost.work import attention_work
+from workbench.engine.engine import Engine
+from workbench.engine.step import Step
+from workbench.model.weights import Weights
+
+MATRICES = {"qkv": "Q, K, V", "attn_out": "attention output", "gate_up": "gate and up", "down": "down"}
+PARTS = [*MATRICES.values(), "attention", "logits", "the rest"]
+
+
+@dataclass
+class Part:
+    seconds: float = 0.0
+    bytes: float = 0.0
+    flops: float = 0.0
+
+
+def _matrices(weights: Weights[Any]) -> list[tuple[str, Any]]:
+    named = [(name, getattr(layer, field)) for layer in weights.layers for field, name in MATRICES.items()]
+    return [*named, ("logits", weights.output)]
+
+
+def profile_step(engine: Engine, rows: int) -> dict[str, Part]:
+    """Trace a step of `rows` rows on sequence 0, with logits for the last, and take it back.
+
+    A matmul includes the norm or gate before it, and attention includes RoPE. "The rest" is mostly Python.
+    """
+    parts = {name: Part() for name in PARTS}
+    depth = engine.length()
+    step = Step([0] * rows, range(depth, depth + rows), [0] * rows, [False] * (rows - 1) + [True])
+    with engine.cache.lock, engine.trace() as events:
+        try:
+            start = time.perf_counter()
+            engine.step(step)
+            seconds = time.perf_counter() - start
+        finally:
+            engine.cache.seq_rm(0, depth, -1)
+    for event in events:
+        if event.matrix:
+            parts[MATRICES.get(event.matrix, "logits")].seconds += event.seconds
+        elif event.name in ("rope", "store_kv", "attend"):
+            parts["attention"].seconds += event.seconds
+    parts["the rest"].seconds = seconds - sum(part.seconds for part in parts.values())
+    for name, tensor in _matrices(engine.model.weights):
+        parts[name].bytes += tensor.nbytes
+        parts[name].flops += 2 * tensor.size * (1 if name == "logits" else rows)
+    parts["attention"].bytes, parts["attention"].flops, _ = attention_work(engine.model.config, rows, depth)
+    return parts

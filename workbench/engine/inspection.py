@@ -1,0 +1,103 @@
+"""`engine.inspect`: what each layer computed for a text, as the engine's own backend computed it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from workbench.backends.protocol import Floats, Forward, Operations
+from workbench.backends.reference import Reference, attention_weights
+from workbench.engine.runner import ModelRunner
+from workbench.engine.step import Step
+from workbench.engine.watching import watched
+from workbench.errors import WorkbenchError
+from workbench.model.config import Config
+from workbench.model.weights import Weights
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    """Lists are by layer. There is one row, and one cell, for each token."""
+
+    tokens: list[int]
+    hidden: list[Floats]  # (rows, width): what enters each layer, and then what leaves the last
+    queries: list[Floats]  # (rows, heads, size), after RoPE
+    keys: list[Floats]  # (cells, kv_heads, size), after RoPE, as the cache holds them
+    values: list[Floats]  # (cells, kv_heads, size)
+    attention: Sequence[Floats]  # (heads, rows, cells)
+    logits: Floats  # (rows, vocabulary)
+
+    def __repr__(self) -> str:
+        parts = "tokens, hidden, queries, keys, values, attention, logits"
+        return f"<Inspection of {len(self.tokens):,} tokens in {len(self.keys)} layers: {parts}>"
+
+
+class _AttentionMaps(Sequence[Floats]):
+    """The fast kernels never hold a whole map, and all layers' maps can fill the memory. So each is made when asked."""
+
+    def __init__(self, config: Config, functions: Reference, *qkv: list[Floats]) -> None:
+        self._config = config
+        self._functions = functions
+        self._qkv = list(zip(*qkv, strict=True))
+
+    def __len__(self) -> int:
+        return len(self._qkv)
+
+    def __getitem__(self, layer: Any) -> Any:
+        if isinstance(layer, slice):
+            return [self[index] for index in range(len(self))[layer]]
+        q, k, v = self._qkv[layer]
+        distance = np.arange(len(q))[:, None] - np.arange(len(k))  # (rows, cells)
+        visible = (distance >= 0) & (distance < (self._config.window or len(k)))
+        if "attention" in self._functions.replacements:
+            return self._probe(q, k, v, visible)
+        return attention_weights(q, k, visible, self._config.attention_scale)
+
+    def _probe(self, q: Floats, k: Floats, v: Floats, visible: Any) -> Floats:
+        """A reader's attention gives away its weights when each cell's value is 1 in a place of its own."""
+
+        def attend(values: Floats) -> Floats:
+            return self._functions.call("attention", q, k, values, visible, self._config.attention_scale)
+
+        cells, kv_heads, size = v.shape
+        one_hots = (np.eye(cells, size, -first, np.float32)[:, None] for first in range(0, cells, size))
+        pieces = [attend(one_hot.repeat(kv_heads, axis=1)) for one_hot in one_hots]
+        weights = np.concatenate(pieces, axis=2)[:, :, :cells].swapaxes(0, 1)  # (heads, rows, cells)
+        averaged = weights @ v.repeat(q.shape[1] // kv_heads, axis=1).swapaxes(0, 1)
+        if not np.allclose(averaged.swapaxes(0, 1), attend(v), atol=0.02 * np.abs(v).max()):
+            raise WorkbenchError("Your attention is no weighted sum of the values, so it has no map of weights.")
+        return weights
+
+
+def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
+    config = runner.model.config
+    ids = runner.token_ids(prompt)
+    rows = len(ids)
+    scratch = runner.scratch_for(rows)
+    hidden: list[Floats] = []
+    queries: list[Floats] = []
+
+    def keeping(inner: Forward) -> Forward:
+        def forward(ops: Operations, weights: Weights[Any]) -> Any:
+            def keep(name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+                starts_layer = name == "norm_matmul" and any(arguments[2] is layer.qkv for layer in weights.layers)
+                if starts_layer or name == "wanted_rows":
+                    hidden.append(ops.to_numpy(arguments[0]))
+                if name == "attend":
+                    heads = ops.to_numpy(arguments[1]).reshape(rows, -1, config.head_size)
+                    queries.append(heads[:, : config.heads].copy())
+                return run()
+
+            return inner(watched(ops, keep), weights)
+
+        return forward
+
+    with scratch._wrapped(keeping):
+        logits = scratch.step(Step(ids, range(rows), [0] * rows, [True] * rows))
+    stored = [scratch.cache.kv.read(layer, scratch.cache.of(0)) for layer in range(config.layers)]
+    keys = [k for k, _ in stored]
+    values = [v for _, v in stored]
+    maps = _AttentionMaps(config, runner._functions, queries, keys, values)
+    return Inspection(ids, hidden, queries, keys, values, maps, logits)

@@ -1,0 +1,93 @@
+"""`engine.trace`: when each operation of each step began and ended."""
+
+import contextlib
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.protocol import Forward, Operations
+from workbench.engine.runner import ModelRunner
+from workbench.engine.watching import watched
+from workbench.errors import WorkbenchError
+from workbench.files import write_text
+from workbench.model.weights import Weights
+from workbench.outputs import check_inputs_are_safe
+
+MATRICES = ("qkv", "attn_out", "gate_up", "down")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One operation, or with the name "step" a whole forward pass. Times are seconds since the trace began."""
+
+    name: str
+    start: float
+    seconds: float
+    layer: int | None = None
+    matrix: str | None = None  # one of MATRICES, or "output"
+
+
+class _Recorder:
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self.events: list[Event] = []
+        self._wait = wait
+        self._zero = time.perf_counter()
+        self._matrices: dict[int, tuple[int | None, str]] = {}  # (layer, name), by the packed matrix's id
+        self._layer: int | None = None
+
+    def forward(self, inner: Forward, ops: Operations, weights: Weights[Any]) -> Any:
+        self._matrices = {id(weights.output): (None, "output")}
+        for index, layer in enumerate(weights.layers):
+            self._matrices |= {id(getattr(layer, name)): (index, name) for name in MATRICES}
+        self._layer = None
+        return self._timed("step", None, None, lambda: inner(watched(ops, self._operation), weights))
+
+    def _operation(self, name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        matrix = None
+        if "matmul" in name:  # a layer starts with one, so the operations after it belong to its layer
+            self._layer, matrix = next(self._matrices[id(a)] for a in arguments if id(a) in self._matrices)
+        return self._timed(name, None if name == "wanted_rows" else self._layer, matrix, run)
+
+    def _timed(self, name: str, layer: int | None, matrix: str | None, run: Callable[[], Any]) -> Any:
+        self._wait()
+        start = time.perf_counter()
+        result = run()
+        self._wait()
+        self.events.append(Event(name, start - self._zero, time.perf_counter() - start, layer, matrix))
+        return result
+
+
+def _chrome_event(event: Event) -> dict[str, Any]:
+    """A complete event, in microseconds."""
+    return {
+        "name": f"{event.name} {event.matrix}" if event.matrix else event.name,
+        "ph": "X",
+        "ts": 1e6 * event.start,
+        "dur": 1e6 * event.seconds,
+        "pid": 1,
+        "tid": 1,
+        "args": {} if event.layer is None else {"layer": event.layer},
+    }
+
+
+@contextlib.contextmanager
+def trace(runner: ModelRunner, path: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
+    """The file is written even if the block fails."""
+    file = None if path is None else Path(path).expanduser()
+    if file and file.is_dir():
+        raise WorkbenchError(f"{file} is a folder. Name a file for the trace, such as step.json.")
+    if file:
+        check_inputs_are_safe([file], [runner.model.path])
+    recorder = _Recorder(runner.wait)
+    try:
+        with runner._wrapped(lambda inner: functools.partial(recorder.forward, inner)):
+            yield recorder.events
+    finally:
+        recorder.events.sort(key=lambda event: event.start)
+        if file:
+            write_text(file, json.dumps({"traceEvents": list(map(_chrome_event, recorder.events))}))

@@ -1,0 +1,80 @@
+"""All that a notebook needs beside the engine: `from workbench import lab`. `docs/lab.md` describes these names."""
+
+from workbench.backends.buckets import bucket
+from workbench.bench.race import PEERS, race_peers
+from workbench.cache.pool import BYTES_PER_CELL
+from workbench.cost.ladder import matmul_ladder
+from workbench.cost.profile import profile_step
+from workbench.cost.roofs import measure_roofs
+from workbench.cost.work import Cost, Roofs, predicted_seconds
+from workbench.engine.prefill import MODES as PREFILL_MODES
+from workbench.engine.speculation import MOST_GUESSES
+from workbench.hardware import size_text
+from workbench.lab import controls, views
+from workbench.lab.drawing import charts, pictures
+from workbench.lab.exercises import check
+from workbench.lab.experiment import Experiment, measure
+from workbench.lab.figures import published, recorded_on_gpus
+from workbench.lab.playground import Playground
+from workbench.measure.engine_arms import conditions, decode_arm, lookup_arm, prefill_arm
+from workbench.measure.fill import fill
+from workbench.measure.gpu_arms import eager_and_graphs, place
+from workbench.measure.machine import LoadWatch
+from workbench.measure.prompts import Prompt, shipped_prompt
+from workbench.measure.quality import divergence
+from workbench.measure.turns import Arm, take_turns
+from workbench.model.config import Config
+from workbench.results.frames import predicted, speedup
+from workbench.results.statistics import ratio_text
+from workbench.serving.policies import POLICIES
+from workbench.serving.workload import Arrival, play
+from workbench.sources.load import load_slice
+from workbench.sources.synth import SHAPES
+
+__all__ = [
+    "BYTES_PER_CELL",
+    "MOST_GUESSES",
+    "PEERS",
+    "POLICIES",
+    "PREFILL_MODES",
+    "SHAPES",
+    "Arm",
+    "Arrival",
+    "Config",
+    "Cost",
+    "Experiment",
+    "LoadWatch",
+    "Playground",
+    "Prompt",
+    "Roofs",
+    "bucket",
+    "charts",
+    "check",
+    "conditions",
+    "controls",
+    "decode_arm",
+    "divergence",
+    "eager_and_graphs",
+    "fill",
+    "load_slice",
+    "lookup_arm",
+    "matmul_ladder",
+    "measure",
+    "measure_roofs",
+    "pictures",
+    "place",
+    "play",
+    "predicted",
+    "predicted_seconds",
+    "prefill_arm",
+    "profile_step",
+    "published",
+    "race_peers",
+    "ratio_text",
+    "recorded_on_gpus",
+    "shipped_prompt",
+    "size_text",
+    "speedup",
+    "take_turns",
+    "views",
+]

@@ -1,0 +1,1 @@
+"""Charts of results and pictures of ideas, in one style."""

@@ -1,0 +1,60 @@
+"""One quantity over a grid of settings, with the winner named."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from workbench.lab.drawing.charts import AXIS_LABELS, lines
+from workbench.lab.drawing.style import number
+from workbench.lab.parameters import from_text
+from workbench.results.comparison import is_timing
+from workbench.results.format import Measurement
+
+MOST_NAMED_RIVALS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class GridPoint:
+    coordinates: dict[str, str]
+    row: Measurement
+
+    @property
+    def label(self) -> str:
+        return _label(self.coordinates) or self.row.arm
+
+
+def _label(coordinates: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in coordinates.items())
+
+
+def finding(subject: str, best: GridPoint, rivals: Sequence[GridPoint]) -> str:
+    """`rivals` are the points that the best cannot be told from."""
+    value = f"{number(best.row.median)} {best.row.unit}".rstrip()
+    if not is_timing(best.row):  # whether less is better is the reader's to know
+        return f"{subject}: lowest with {best.label} ({value})"
+    if not rivals:
+        return f"{subject}: the winner is {best.label} ({value})"
+    others = (
+        " or ".join(rival.label for rival in rivals) if len(rivals) <= MOST_NAMED_RIVALS else f"{len(rivals)} others"
+    )
+    cause = " in a disturbed run" if any(point.row.disturbed for point in (best, *rivals)) else ""
+    return f"{subject}: the best is {best.label} ({value}), but{cause} it cannot be told from {others}"
+
+
+def grid_chart(points: Sequence[GridPoint], best: GridPoint, title: str) -> Figure:
+    """The x axis is the first name whose values are numbers. Each combination of the others is a line."""
+    names = list(best.coordinates)
+    varied = [name for name in names if len({point.coordinates[name] for point in points}) > 1] or names
+    numeric = [name for name in varied if all(isinstance(from_text(p.coordinates[name]), int | float) for p in points)]
+    x = (numeric or varied)[0]
+
+    def placed(point: GridPoint) -> Measurement:
+        value: Any = from_text(point.coordinates[x]) if numeric else point.coordinates[x]
+        line = _label({name: point.coordinates[name][-24:] for name in varied if name != x})
+        return replace(point.row, arm=line or point.row.arm, conditions={"grid": value})
+
+    figure = lines(list(map(placed, points)), "grid", title, marked=[placed(best)])
+    figure.axes[0].set_xlabel(AXIS_LABELS.get(x, x))
+    return figure

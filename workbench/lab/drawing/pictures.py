@@ -1,0 +1,164 @@
+"""Pictures of ideas, drawn from the engine's own steps and a model's own tensors. None shows a timing."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from workbench.cache.cells import Cells
+from workbench.engine.prefill import batched
+from workbench.engine.step import Step, check, place
+from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, ORANGE, SKY, canvas, colour, styled
+
+
+@styled
+def steps(plans: dict[str, Iterable[Step]], title: str) -> Figure:
+    """A line for each step and a square for each of its rows. A dot marks a row that gets logits."""
+    listed = {name: list(plan) for name, plan in plans.items()}
+    most = max(map(len, listed.values()))
+    figure, grid = canvas(title, 1.7 + 0.16 * min(most, 16), ncols=len(plans), squeeze=False, sharex=True, sharey=True)
+    dot = min(5, 150 / max((np.asarray(s.positions).max() + 1 for plan in listed.values() for s in plan), default=1))
+    for axes, (name, plan) in zip(grid[0], listed.items(), strict=True):
+        for number, step in enumerate(plan, 1):
+            positions = np.asarray(step.positions)
+            wanted = np.asarray(step.want_logits, bool)
+            axes.barh(number, 0.86, 0.8, left=positions - 0.43, color=colour(name))
+            axes.plot(
+                positions[wanted],
+                [number] * wanted.sum(),
+                "o",
+                color="white",
+                markeredgecolor=INK,
+                markersize=dot,
+                markeredgewidth=dot / 5,
+            )
+        logits = sum(int(np.sum(step.want_logits)) for step in plan)
+        axes.set_title(f"{name}\nsteps: {len(plan)}, rows with logits (○): {logits}", loc="left")
+        axes.set(xlabel="position in the text", ylim=(most + 0.6, 0.4))
+        axes.locator_params(integer=True, min_n_ticks=1)
+    grid[0][0].set_ylabel("step")
+    return figure
+
+
+@styled
+def shares(parts: dict[str, float], highlight: str, unit: str, title: str) -> Figure:
+    """One bar cut into named parts."""
+    figure, axes = canvas(title, 1.9)
+    total = sum(parts.values())
+    left = 0.0
+    for index, (name, size) in enumerate(parts.items()):
+        ink = ORANGE if name == highlight else (GREY, "#BBBBBB")[index % 2]
+        axes.barh(0, size, left=left, color=ink, edgecolor="white", label=f"{name}: {size / total:.0%}")
+        left += size
+    axes.set(xlim=(0, total), yticks=[], xlabel=unit)
+    axes.spines["left"].set_visible(False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(parts), borderaxespad=0)
+    return figure
+
+
+@styled
+def causal_mask(cached: int, rows: int) -> Figure:
+    """What each row of a batch may see, as the engine works it out for a cache that holds `cached` tokens."""
+    cells = Cells(cached + rows)
+    for start, count in [(0, cached), (cached, rows)]:
+        for step in batched([0] * count, start, 0, max(count, 1)):
+            batch = place(check(step, 1, cells), cells)
+    keys = np.arange(cached + rows)
+    seen = (keys < batch.spans[:, 1:]) * np.where(keys < cached, 1, 2)
+    figure, axes = canvas(f"Each of {rows} rows sees the {cached} cached tokens, the rows before it, and itself", 3.2)
+    edges = np.arange(cached + rows + 1) - 0.5
+    palette = ListedColormap([FAINT, SKY, BLUE])
+    axes.pcolormesh(edges, edges[cached:], seen, cmap=palette, vmin=0, vmax=2, edgecolor="white", linewidth=1)
+    for ink, name in [(SKY, "seen: cached"), (BLUE, "seen: this batch"), (FAINT, "hidden")]:
+        axes.fill([], [], color=ink, label=name)
+    axes.set(xlabel="position that is looked at", ylabel="position of the row")
+    axes.invert_yaxis()
+    axes.locator_params(integer=True, min_n_ticks=1)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+@styled
+def attention(weights: ArrayLike, tokens: Sequence[str], title: str) -> Figure:
+    """One head's weights, (rows, cells), such as `engine.inspect(ids).attention[layer][head]`."""
+    figure, axes = canvas(title, 5.2)
+    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), label="weight")
+    if len(tokens) <= 32:
+        labels = [repr(token)[1:-1] for token in tokens]
+        axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
+        axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set(xlabel="token that is looked at", ylabel="token that looks")
+    return figure
+
+
+@styled
+def counts(named: dict[str, int], unit: str, title: str) -> Figure:
+    """A bar for each count."""
+    figure, axes = canvas(title, 1.2 + 0.22 * len(named))
+    axes.bar_label(
+        axes.barh([name.removeprefix("scaled_dot_product_") for name in named], list(named.values()), color=GREY),
+        padding=3,
+    )
+    axes.set(xlabel=unit, ylim=(len(named) - 0.4, -0.6))
+    return figure
+
+
+@styled
+def launches(launch: float, work: float, count: int = 8) -> Figure:
+    """A sketch of a host that takes `launch` µs to start each kernel, and a device that takes `work` µs to run it."""
+    eager = []
+    done = 0.0
+    for index in range(count):
+        eager.append(max(done, (index + 1) * launch))
+        done = eager[-1] + work
+    lanes = {
+        "eager: host": ([index * launch for index in range(count)], launch, GREY),
+        "eager: device": (eager, work, colour("eager")),
+        "graph: host": ([0.0], launch, GREY),
+        "graph: device": ([launch + index * work for index in range(count)], work, colour("graphs")),
+    }
+    gain = done / (launch + count * work)
+    figure, axes = canvas(f"Sketch, not measured: a graph runs these {count} kernels {gain:.1f}× as fast", 2.6)
+    for name, (starts, length, ink) in lanes.items():
+        axes.barh([name] * len(starts), length, 0.7, left=starts, color=ink, edgecolor="white")
+    axes.set(xlabel="time (µs)", ylim=(3.5, -0.5))
+    return figure
+
+
+@styled
+def padding(rows: list[int], padded: list[int]) -> Figure:
+    """Each step's own rows, and the rows that fill its bucket."""
+    waste = 1 - sum(rows) / sum(padded)
+    figure, axes = canvas(f"{sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding", 2.8)
+    numbers = range(1, len(rows) + 1)
+    axes.bar(numbers, rows, color=BLUE, label="tokens")
+    axes.bar(numbers, np.subtract(padded, rows), bottom=rows, color=FAINT, edgecolor=GREY, label="padding")
+    axes.set(xlabel="step", ylabel="rows", ylim=(0, 1.05 * max(padded)))
+    axes.locator_params(integer=True, min_n_ticks=1)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+@styled
+def request_time(cases: dict[str, tuple[float, float]], unit: str, title: str) -> Figure:
+    """For each case, its (prefill, decode) time as one bar."""
+    figure, axes = canvas(title, 1.5 + 0.4 * len(cases))
+    prefill, decode = np.array(list(cases.values())).T
+    axes.barh(list(cases), prefill, color=colour("prefill"), label="prefill")
+    axes.barh(list(cases), decode, left=prefill, color=colour("decode"), label="decode")
+    axes.set(xlabel=unit, ylim=(len(cases) - 0.4, -0.6))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+@styled
+def depths(by_request: list[int], context: int, title: str) -> Figure:
+    """How full the cache was at each request."""
+    figure, axes = canvas(title, 2.8)
+    axes.plot(range(1, len(by_request) + 1), by_request, color=BLUE)
+    axes.axhline(context, color=GREY, linewidth=0.8)
+    axes.set(xlabel="request", ylabel="tokens in the cache", ylim=(0, 1.08 * context))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    return figure

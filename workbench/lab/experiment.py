@@ -1,0 +1,185 @@
+"""`lab.Experiment`: time arms in turns, record anything else, and keep it all with its charts and a takeaway."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from IPython import get_ipython
+from IPython.display import display
+from matplotlib.figure import Figure
+from pandas import DataFrame
+
+from workbench.errors import WorkbenchError, whole_number
+from workbench.files import file_name
+from workbench.lab import guard, views
+from workbench.lab.drawing import style
+from workbench.lab.notebook_state import notebook_state
+from workbench.lab.parameters import from_text, injected_names, name_list, size_list
+from workbench.lab.store import IMAGE_KINDS, Store
+from workbench.measure.machine import describe_machine, machine_text
+from workbench.measure.turns import MOST_REPEATS, Arm, time_arms
+from workbench.results.format import Chart, Measurement, Results, now
+from workbench.results.frames import Data, from_frame, to_frame
+from workbench.results.statistics import caveats
+
+QUICK_REPEATS = 2
+
+Arms = Mapping[Any, Callable[[], object] | Arm] | Iterable[Arm]
+
+# In a notebook, running the setup cell again with the same parameters goes on with the same results.
+_stores: dict[Path, tuple[str, Store]] = {}
+
+
+def measure(
+    arms: Arms,
+    repeats: int = 5,
+    *,
+    amount: float | None = None,
+    unit: str | None = None,
+    metric: str | None = None,
+    before: Callable[[], object] | None = None,
+    **conditions: Any,
+) -> DataFrame:
+    """Time the arms in turns, without keeping the result. What is given here overrides an `Arm`'s own."""
+    if isinstance(arms, Mapping):
+        arms = [replace(a, name=str(name)) if isinstance(a, Arm) else Arm(str(name), a) for name, a in arms.items()]
+    arms = list(arms) if isinstance(arms, Iterable) else [arms]
+    if not all(isinstance(arm, Arm) for arm in arms):
+        raise WorkbenchError('Give the arms as {"name": function, ...}, or as a list of lab.Arm.')
+    given: dict[str, Any] = {"amount": amount, "unit": unit, "before": before}
+    given = {name: value for name, value in given.items() if value is not None}
+    arms = [replace(arm, **given, conditions=arm.conditions | conditions) for arm in arms]
+    return to_frame(time_arms(arms, repeats, metric))
+
+
+class Experiment:
+    """Its results go to `output_dir`/`name`.json and .csv. In a notebook, they include the parameters cell's values."""
+
+    def __init__(
+        self, name: str, output_dir: str | os.PathLike[str] = "results", repeats: int = 5, quick: bool = False
+    ) -> None:
+        if shell := get_ipython():
+            shell.extension_manager.load_extension(guard.__name__)
+        self.name = file_name("An experiment's name", name)
+        self.folder = Path(str(output_dir)).expanduser()
+        self.set_by_caller = injected_names()
+        self.quick = from_text(quick) if isinstance(quick, str) else quick
+        if self.quick not in (True, False):
+            raise WorkbenchError(f"quick must be True or False, not {quick!r}.")
+        whole_number("repeats", repeats, 1, MOST_REPEATS)
+        self._state = notebook_state()
+        self._versions = self._state.versions if self._state else frozenset()
+        self.store = self._open_store(self._state.parameters if self._state else {}, repeats)
+        self.repeats = self.size("repeats", repeats, quick=QUICK_REPEATS)
+
+    def _open_store(self, declared: dict[str, Any], repeats: int) -> Store:
+        parameters = {name: value for name, value in declared.items() if name != "output_dir"}
+        settings = json.dumps(parameters | {"repeats": int(repeats), "quick": bool(self.quick)}, default=repr)
+        store = Store(self.folder, Results(self.name, now(), json.loads(settings), describe_machine()))
+        place = self.folder.resolve() / self.name
+        if self._state is None or _stores.get(place, ("", None))[0] != settings:
+            _stores[place] = (settings, store)
+        return _stores[place][1]
+
+    def size(self, name: str, value: Any, quick: int, low: int = 1, own: int | None = None) -> int:
+        """A size parameter. Unless the caller set it, `own` takes its place, or a quick run shrinks it to `quick`."""
+        size = whole_number(name, value, low)
+        if own is not None and name not in self.set_by_caller:
+            return self._settle(name, size, whole_number(name, own, low), "To fit your prompt_file")
+        return self._settle(name, size, min(size, quick) if self._shrinks(name) else size)
+
+    def sizes(self, name: str, value: Any, quick: list[int], low: int = 1) -> list[int]:
+        """The same for a list of sizes."""
+        sizes = size_list(name, value, low)
+        return self._settle(name, sizes, quick if self._shrinks(name) else sizes)
+
+    def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
+        """The same for a list of names."""
+        names = name_list(name, value, choices)
+        return self._settle(name, names, quick if self._shrinks(name) else names)
+
+    def _shrinks(self, name: str) -> bool:
+        return self.quick and name not in self.set_by_caller
+
+    def _settle(self, name: str, asked: Any, used: Any, reason: str = "Because quick is True") -> Any:
+        if used != asked:
+            print(f"{reason}, {name} is {used} and not {asked}.")
+        self.store.results.parameters[name] = used
+        return used
+
+    def measure(self, experiment: str, arms: Arms, **options: Any) -> DataFrame:
+        """`lab.measure` with this experiment's repeats. The result is kept."""
+        self.check_current()
+        return self.keep(experiment, measure(arms, options.pop("repeats", self.repeats), **options))
+
+    def record(
+        self,
+        metric: str,
+        value: float | Iterable[float],
+        *,
+        arm: str = "",
+        unit: str = "",
+        experiment: str | None = None,
+        origin: str = "measured",
+        disturbed: bool = False,
+        **conditions: Any,
+    ) -> DataFrame:
+        """Keep a number that you worked out yourself, or one for each round."""
+        samples = np.array(value, object).reshape(-1).tolist()
+        row = Measurement(
+            arm=str(arm),
+            metric=metric,
+            unit=unit,
+            samples=samples,
+            origin=origin,
+            disturbed=bool(disturbed),
+            conditions=conditions,
+        )
+        return self.keep(experiment or metric, [row])
+
+    def keep(self, experiment: str, data: Data) -> DataFrame:
+        """Keep the rows of a frame, such as speedups or predictions, under this name."""
+        return to_frame(self.keep_rows(experiment, from_frame(data)))
+
+    def keep_rows(self, experiment: str, rows: Iterable[Measurement], whole: bool = False) -> list[Measurement]:
+        """The same without frames. With `whole`, they replace all that the experiment held."""
+        self.check_current()
+        kept = [replace(row, lesson=self.name, experiment=experiment) for row in rows]
+        self.store.add_rows(kept, experiment if whole else None)
+        return kept
+
+    def frame(self) -> DataFrame:
+        """All that has been kept, one line for each row."""
+        return to_frame(self.store.results.rows)
+
+    def show(self, name: str, figure: Figure) -> None:
+        """Caption a chart with the machine, save it as PNG and SVG, and display it."""
+        self.check_current()
+        if not isinstance(figure, Figure):
+            raise WorkbenchError(f"show takes a matplotlib figure, not {figure!r:.40}. For axes, pass axes.figure.")
+        style.caption(figure, machine_text(describe_machine()))
+        chart = Chart(f"{self.name}-" + file_name("A chart's name", name), style.title_of(figure) or name)
+        images = {kind: style.render(figure, kind) for kind in IMAGE_KINDS}
+        self.store.add_chart(chart, images)
+        if get_ipython():
+            data, metadata = style.png_output(images["png"], chart.title)
+            display(data, metadata=metadata, raw=True)
+
+    def finish(self, takeaway: str) -> None:
+        """Show the takeaway, and mark the results as complete. What was disturbed or inconclusive is added to it."""
+        self.check_current()
+        takeaway = "\n".join([str(takeaway), *caveats(self.store.results.rows)])
+        self.store.finish(takeaway)
+        if get_ipython():
+            display(views.notice(takeaway, "takeaway"))
+        else:
+            print(takeaway)
+
+    def check_current(self) -> None:
+        """Refuse to go on with values from before the notebook's parameters changed."""
+        if self._state:
+            self._state.check(self._versions)

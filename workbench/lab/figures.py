@@ -1,0 +1,24 @@
+"""Figures from other machines, as data frames."""
+
+from pandas import DataFrame
+
+from workbench.errors import one_of
+from workbench.results import published as sources
+from workbench.results.frames import to_frame
+
+PUBLISHED = {
+    "phases, short prompt": lambda: to_frame(sources.published_phases("short")),
+    "phases, long prompt": lambda: to_frame(sources.published_phases("long")),
+    "decode by depth": lambda: to_frame(sources.published_depths()),
+    "soak": lambda: DataFrame(sources.published_soak(), columns=["depth_from", "depth_to", "requests", "tok_s"]),
+}
+
+
+def published(name: str) -> DataFrame:
+    """One of the tables in `data/published/`."""
+    return PUBLISHED[one_of("The published table", name, PUBLISHED)]()
+
+
+def recorded_on_gpus(experiment: str) -> list[DataFrame]:
+    """A frame for each card that the GPU check has left a file for."""
+    return list(map(to_frame, sources.recorded_on_gpus(experiment)))

@@ -1,0 +1,38 @@
+"""The measurements of phases 2 and 4, which their lessons and `make test-gpu` share."""
+
+import warnings
+from collections.abc import Sequence
+
+from workbench.engine.engine import Engine
+from workbench.measure.engine_arms import decode_arm, prefill_arm
+from workbench.measure.turns import Arm
+from workbench.model.model import Model
+
+
+def place(engine: Engine) -> str:
+    """Where an engine runs, as charts must name it."""
+    return "CPU" if engine.backend != "torch" else "torch on CPU" if engine.device == "cpu" else "GPU"
+
+
+def eager_and_graphs(model: Model, context: int, threads: int | None, device: str) -> dict[str, Engine]:
+    """An engine without CUDA graphs and one with. On the CPU the second only pads, and is named for that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "CUDA graphs need a GPU")
+        eager, graphs = (
+            Engine(model, "torch", context, threads=threads, device=device, cuda_graphs=g) for g in (False, True)
+        )
+    return {"eager": eager, "padded" if eager.device == "cpu" else "graphs": graphs}
+
+
+def split_arms(engines: dict[str, Engine], prompt: Sequence[int], generated_tokens: int) -> list[Arm]:
+    """Phase 2: naive prefill, split prefill and decode on each engine."""
+    arms = [
+        prefill_arm(e, prompt, mode, name=f"{mode}, {how}") for mode in ("naive", "split") for how, e in engines.items()
+    ]
+    return arms + [decode_arm(e, prompt, generated_tokens, name=f"decode, {how}") for how, e in engines.items()]
+
+
+def batching_arms(engines: dict[str, Engine], prompt: Sequence[int], batch_sizes: Sequence[int]) -> list[Arm]:
+    """Phase 4: each batch size on each engine. Batch size 1 is split prefill."""
+    sizes = sorted({1, *(min(size, len(prompt)) for size in batch_sizes)})
+    return [prefill_arm(e, prompt, "batched", size, name=how) for size in sizes for how, e in engines.items()]

@@ -1,0 +1,1 @@
+"""Results: the file format, data frames, statistics, and the comparison of runs."""

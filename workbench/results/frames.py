@@ -1,0 +1,133 @@
+"""Measurements as pandas data frames, and back. pandas is imported only when a frame is made."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import WorkbenchError, one_of
+from workbench.results.format import ADDED_COLUMNS, FIELDS, ORIGINS, SUMMARIES, Measurement
+from workbench.results.runs import Run, read_runs
+from workbench.results.statistics import ratio
+from workbench.results.tables import row_columns, row_record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Data = Any  # a frame, one line of a frame, or a list of measurements
+
+
+def _frame(records: list[dict[str, Any]], columns: list[str]) -> "DataFrame":
+    import pandas
+
+    def column(name: str) -> Any:
+        values = [record.get(name) for record in records]
+        if name in SUMMARIES:
+            return pandas.Series(values, dtype=float)
+        has_gaps = {type(value) for value in values} == {int, type(None)}  # pandas would make floats of the others
+        return pandas.Series(values, dtype="Int64" if has_gaps else None)
+
+    return pandas.DataFrame({name: column(name) for name in columns})
+
+
+def to_frame(rows: Sequence[Measurement]) -> "DataFrame":
+    return _frame(list(map(row_record, rows)), row_columns(rows))
+
+
+def _measurement(line: dict[str, Any]) -> Measurement:
+    import pandas
+
+    given = {name: value for name, value in line.items() if name == "samples" or pandas.isna(value) is not True}
+    if not isinstance(given.get("samples"), Iterable):
+        given["samples"] = [given["median"]] if "median" in given else None
+    if missing := [name for name in ("arm", "metric", "unit", "origin", "samples") if given.get(name) is None]:
+        raise WorkbenchError(
+            f"The frame lacks {', '.join(missing)}. It needs arm, metric, unit, origin (such as 'measured' or "
+            "'estimated'), and samples or median."
+        )
+    conditions = {
+        str(name): value for name, value in given.items() if name not in (*FIELDS, *SUMMARIES, *ADDED_COLUMNS)
+    }
+    row = Measurement(**{name: given[name] for name in FIELDS if name in given}, conditions=conditions)
+    if not math.isclose(given.get("median", row.median), row.median):
+        raise WorkbenchError(f"The median of {row.arm} is not that of its samples. Change those too, or drop them.")
+    return row
+
+
+def from_frame(data: Data) -> list[Measurement]:
+    """A column that results do not know becomes a condition."""
+    if not hasattr(data, "to_dict"):
+        rows = list(data) if isinstance(data, Iterable) else [data]
+        if not all(isinstance(row, Measurement) for row in rows):
+            raise WorkbenchError(f"Expected a data frame, such as `measure` returns, not {data!r:.40}.")
+        return rows
+    return list(map(_measurement, data.to_dict("records") if data.ndim == 2 else [data.to_dict()]))
+
+
+def speedup(data: Data, over: Any, on: str = "arm") -> "DataFrame":
+    """How many times as fast each row is as the row whose `on` is `over`, round by round.
+
+    If there are several of those, each row is set against the one with its own arm and conditions.
+    """
+    rows = from_frame(data)
+    if not (baselines := [row for row in rows if row.get(on) == over]):
+        known = ", ".join(dict.fromkeys(repr(row.get(on)) for row in rows))
+        raise WorkbenchError(f"No row has {on} = {over!r}. There are: {known}.")
+    names = dict.fromkeys(name for row in baselines for name in ("experiment", "arm", "metric", *row.all_conditions))
+    telling = [name for name in names if len({row.get(name) for row in baselines}) > 1]
+    gains = []
+    for row in (row for row in rows if row.get(on) != over):
+        own = [other for other in baselines if all(other.get(name) == row.get(name) for name in telling)]
+        if len(own) != 1 or own[0].unit != row.unit or not (row.is_time or row.is_rate):
+            raise WorkbenchError(
+                f"A speedup needs, for {row.arm}, one time or rate of {over!r} with the same "
+                f"{', '.join(['unit', *telling])}. Select the rows first, with frame.query(...)."
+            )
+        gain = ratio(row, own[0])
+        samples = [1 / sample for sample in gain.samples] if row.is_time else gain.samples
+        gains.append(replace(gain, samples=samples, conditions=row.conditions | {"over": str(over)}))
+    return to_frame(gains)
+
+
+def predicted(data: Data, values: Iterable[float]) -> "DataFrame":
+    """Estimates for the same rows: one value for each."""
+    rows = from_frame(data)
+    if len(values := list(values)) != len(rows):
+        raise WorkbenchError(f"There are {len(rows)} rows, but {len(values)} predictions.")
+    pairs = zip(rows, values, strict=True)
+    return to_frame([replace(row, samples=[value], origin="estimated", disturbed=False) for row, value in pairs])
+
+
+def _varied(runs: Sequence[Run]) -> list[str]:
+    """The notebook parameters that differ between runs of one notebook: a sweep's grid."""
+    seen: dict[tuple[str, str], set[str]] = {}
+    for run in runs:
+        for name, value in run.results.parameters.items():
+            seen.setdefault((run.results.lesson, name), set()).add(repr(value))
+    return list(dict.fromkeys(name for (_, name), values in seen.items() if len(values) > 1))
+
+
+def read_results(path: str | os.PathLike[str], origin: str = "measured") -> "DataFrame":
+    """A results file, or all under a folder, with one line for each row. `origin` may also be "all"."""
+    one_of("origin", origin, [*ORIGINS, "all"])
+    place = Path(path).expanduser()
+    if place.suffix == ".csv" and place.is_file():  # the JSON files hold the same, with exact text and types
+        place = place.with_suffix(".json") if place.with_suffix(".json").exists() else place.parent
+    runs, problems = read_runs([place])
+    if not runs:
+        raise WorkbenchError(f"{problems[0]} Name a results file, or a folder that a run or a sweep wrote.")
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    pairs = [(run, row) for run in runs for row in run.results.rows if origin in (row.origin, "all")]
+    columns = row_columns(row for _, row in pairs)
+    varied = _varied(runs)
+    records = []
+    for run, row in pairs:
+        grid = {name: run.results.parameters.get(name) for name in varied}
+        grid = {name: str(value) if isinstance(value, list | dict) else value for name, value in grid.items()}
+        record = row_record(row) | {"run": run.label} | {f"grid_{name}": value for name, value in grid.items()}
+        records.append(record)
+    return _frame(records, ["run", *columns, *(f"grid_{name}" for name in varied)])

@@ -1,0 +1,86 @@
+"""Find and read the results files under a folder, whichever command wrote it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.outputs import EARLIER
+from workbench.results.format import Results, read_file
+
+POINTS = "points"  # in a sweep's folder: POINTS/NAME is a point's first run, and RERUNS/NAME/PASS a later one
+RERUNS = "reruns"
+DONE = ".done"  # written last, so a point counts only when all its files are whole
+
+
+@dataclass
+class Run:
+    """One results file. `reruns` had the same settings, and show how much runs drift."""
+
+    label: str
+    results: Results
+    reruns: list[Results] = field(default_factory=list)
+    coordinates: dict[str, str] = field(default_factory=dict)  # its place in a sweep's grid
+
+
+def results_files(place: Path) -> list[Path]:
+    """Of a run, a sweep or a notebook's output_dir. What `earlier/` holds is not this run's."""
+    if place.is_file():
+        return [place]
+
+    def counts(file: Path) -> bool:
+        parts = file.relative_to(place).parts
+        is_rerun = RERUNS in parts and (file.parent / DONE).exists()
+        return not is_rerun and not any(part == EARLIER or part.startswith(".") for part in parts)
+
+    return sorted(filter(counts, place.rglob("*.json")))
+
+
+def _is_trace(file: Path) -> bool:
+    """`engine.trace` writes JSON too, often into the same folder."""
+    try:
+        with file.open("rb") as opened:
+            return opened.read(14) == b'{"traceEvents"'
+    except OSError:
+        return False
+
+
+def _reruns(file: Path) -> list[Path]:
+    point = file.parent
+    if point.parent.name != POINTS:
+        return []
+    passes = (point.parent.parent / RERUNS / point.name).glob(f"*/{DONE}")
+    return sorted(done.parent / file.name for done in passes)
+
+
+def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """Every readable results file under `places`, and a message for each that is not."""
+    runs = []
+    problems = []
+
+    def read(files: list[Path]) -> dict[Path, Results]:
+        found = {}
+        for file in files:
+            try:
+                found[file] = read_file(file)
+            except WorkbenchError as error:
+                problems.append(str(error))
+        return found
+
+    places = list(dict.fromkeys(place.resolve() for place in places))
+    on_one_drive = len({place.anchor for place in places}) == 1
+    common = os.path.commonpath([place.parent for place in places]) if on_one_drive else None
+    for place in places:
+        if not (files := [file for file in results_files(place) if not _is_trace(file)]):
+            problems.append(f"{place} holds no results file." if place.exists() else f"{place} does not exist.")
+        found = read(files)
+        lessons = [results.lesson for results in found.values()]
+        for file, results in found.items():
+            own = place
+            if lessons.count(results.lesson) > 1:  # several runs of one lesson need a label each
+                own = file.with_suffix("") if file.parent == place else file.parent
+            label = (own.relative_to(common) if common else own).as_posix()
+            label = label.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+            runs.append(Run(label, results, list(read(_reruns(file)).values())))
+    return runs, problems

@@ -1,0 +1,81 @@
+"""CSV files that are safe to open in a spreadsheet, and that a spreadsheet cannot block."""
+
+import contextlib
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.files import FileInUse, announce, write_text
+from workbench.results.format import FIELDS, SUMMARIES, Measurement, Results, write_json
+from workbench.results.statistics import interval_of
+
+# Without a byte-order mark, Excel reads the local code page. Elsewhere, programs would take it for part of a name.
+CSV_MARK = "\ufeff" if sys.platform == "win32" else ""
+
+_spare_tables: set[Path] = set()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    risky = isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    )
+    return "'" + value if risky else value
+
+
+def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end: str = "\r\n") -> str:
+    """CSV that is safe to open in a spreadsheet."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator=line_end)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
+    return text.getvalue()
+
+
+def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any]]) -> None:
+    """While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing."""
+    text = CSV_MARK + csv_text(columns, records)
+    spare = path.with_suffix(".new.csv")
+    try:
+        write_text(path, text)
+    except FileInUse as error:
+        write_text(spare, text)
+        if spare not in _spare_tables:
+            announce(f"warning: {error} Until then, the current table is in {spare}.")
+        _spare_tables.add(spare)
+    else:
+        if spare in _spare_tables:
+            with contextlib.suppress(OSError):
+                spare.unlink()
+                _spare_tables.remove(spare)
+
+
+def row_columns(rows: Iterable[Measurement]) -> list[str]:
+    """The fixed columns, and then the conditions that a reader named."""
+    return [*FIELDS, *SUMMARIES, *dict.fromkeys(name for row in rows for name in row.conditions)]
+
+
+def row_record(row: Measurement) -> dict[str, Any]:
+    """A row by its columns."""
+    ci_low, ci_high = interval_of(row) or (None, None)
+    summaries = {"median": row.median, "low": row.low, "high": row.high, "ci_low": ci_low, "ci_high": ci_high}
+    return {name: getattr(row, name) for name in FIELDS} | summaries | row.conditions
+
+
+def csv_record(row: Measurement) -> dict[str, Any]:
+    """An arm that was not measured here says so, or a pivot table would average it with the one that was."""
+    return row_record(row) | {"arm": row.label, "samples": json.dumps(row.samples)}
+
+
+def write_rows(path: Path, rows: Sequence[Measurement]) -> None:
+    write_csv(path, row_columns(rows), map(csv_record, rows))
+
+
+def write_results(folder: Path, results: Results) -> None:
+    """Write NAME.json and NAME.csv, each atomically."""
+    write_json(folder / f"{results.lesson}.json", results)
+    write_rows(folder / f"{results.lesson}.csv", results.rows)

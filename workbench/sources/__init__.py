@@ -1,0 +1,1 @@
+"""Where models come from: GGUF files, the hub, conversion, and synthetic shapes."""

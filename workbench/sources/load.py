@@ -1,0 +1,221 @@
+"""From what a user names (a file, a folder, a Hugging Face id, a synthetic shape) to a GGUF file on disk."""
+
+import contextlib
+import hashlib
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.errors import WorkbenchError, one_of
+from workbench.files import FileInUse, Stamp, announce, cache_lock, in_cache, stamp_of
+from workbench.hardware import size_text
+from workbench.model.config import Config
+from workbench.model.formats import WEIGHT_TYPES, WIDENED_TO, Format, weight_type_named
+from workbench.model.model import Model, check_fits, check_tensors
+from workbench.model.tensors import Tensor, Type
+from workbench.outputs import check_inputs_are_safe
+from workbench.sources import hub
+from workbench.sources.config_keys import read_config, read_partial_config
+from workbench.sources.convert import REVISION, REVISION_KEY, convert_folder, read_settings
+from workbench.sources.gguf_reader import GGUFFile, read_gguf, read_leading_keys
+from workbench.sources.gguf_split import part_paths, read_all_parts
+from workbench.sources.hf_folder import model_files, weight_files
+from workbench.sources.synth import SHAPES, has_shape, sliced, synthesize, write_random_model
+from workbench.tokenizer.tokenizer import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYNTH = "synth:"
+PEEK_BYTES = 1 << 16  # a GGUF file's config comes before its vocabulary
+
+Source = str | os.PathLike[str]
+
+
+def _is_hub_id(source: Source) -> bool:
+    return (
+        isinstance(source, str)
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
+        and not source.lower().endswith(".gguf")
+        and not os.path.exists(source)
+    )
+
+
+def stamp(source: Source) -> Stamp:
+    """Changes when a model's files do. It is empty for a model that is no file or folder here."""
+    path = Path(os.path.expanduser(source))
+    return stamp_of(model_files(path) if os.path.isdir(path) else part_paths(path))
+
+
+def _weight_bytes(config: Config, kind: Type) -> int:
+    return int(sum(map(math.prod, config.tensor_shapes().values())) * Format(kind).bytes_per_value)
+
+
+def _convert_repo(repo: hub.Repo, kind: Type, output: Path, to_run: bool) -> None:
+    """Whatever can be refused without the weights is refused before they are fetched."""
+    is_provisional = repo.may_lack_settings()
+    folder = repo.fetch_settings()
+    settings = read_settings(folder)
+    if is_provisional:
+        settings = replace(settings, revision=0)  # so that the cache converts it again, with a network
+        warnings.warn(f"{repo.name} is converted offline, without its generation_config.json.", stacklevel=1)
+    if to_run:
+        check_fits(repo.name, _weight_bytes(settings.config, kind))
+    for name in weight_files(folder, repo.sizes):
+        repo.fetch(name)
+    check_inputs_are_safe([output], model_files(folder))
+    convert_folder(folder, settings, repo.name.partition("/")[2], kind, output)
+
+
+def convert(source: Source, kind: Type, output: Path) -> None:
+    """Write a Hugging Face id or folder as a GGUF file."""
+    if _is_hub_id(source):
+        _convert_repo(hub.Repo(str(source)), kind, output, to_run=False)
+    elif (folder := Path(source).expanduser()).is_dir():
+        check_inputs_are_safe([output], model_files(folder))
+        convert_folder(folder, read_settings(folder), folder.resolve().name, kind, output)
+    else:
+        raise WorkbenchError(f"{source} is neither a folder nor a Hugging Face id such as {DEFAULT_MODEL}.")
+
+
+def _entry(name: str, kind: Type) -> Path:
+    return in_cache("models", f"{name}-{kind.name.lower()}.gguf")
+
+
+def _if_whole(path: Path) -> GGUFFile | None:
+    with contextlib.suppress(WorkbenchError):
+        return read_gguf(path)
+    return None
+
+
+def _has_this_revision(file: GGUFFile) -> bool:
+    return file.get(REVISION_KEY, int, 0) >= REVISION
+
+
+def _cached(path: Path, make: Callable[[Path], None], is_current: Callable[[GGUFFile], bool]) -> GGUFFile:
+    """A file in the cache. It is made anew if it is missing, damaged or out of date."""
+    if (stored := _if_whole(path)) and is_current(stored):
+        return stored
+    if stored and not os.access(path.parent, os.W_OK):
+        return _outdated(stored, "the cache is read-only")
+    del stored  # Windows cannot replace a file that is open
+    with cache_lock(path):
+        if (stored := _if_whole(path)) and is_current(stored):  # another process was quicker
+            return stored
+        del stored
+        try:
+            make(path)
+        except (hub.Unreachable, FileInUse) as error:
+            if not (stored := _if_whole(path)):
+                raise
+            return _outdated(stored, "it is in use" if isinstance(error, FileInUse) else "its source is out of reach")
+    return read_gguf(path)
+
+
+def _outdated(file: GGUFFile, reason: str) -> GGUFFile:
+    warnings.warn(
+        f"{file.path} is out of date: it was converted by an earlier release or offline. "
+        f"It is used as it is, because {reason}.",
+        stacklevel=1,
+    )
+    return file
+
+
+def _hub_gguf(repo: hub.Repo, wanted: str | None) -> GGUFFile:
+    names = repo.gguf_files(wanted)
+    if stored := repo.fetched_before(names):
+        with contextlib.suppress(WorkbenchError):  # a damaged copy is fetched again
+            return read_all_parts(stored)
+    label = f"{repo.name}:{names[0]}"
+    check_fits(label, sum(repo.sizes.get(name, 0) for name in names))
+    if config := read_partial_config(read_leading_keys(Path(label), repo.peek(names[0], PEEK_BYTES))):
+        check_fits(label, _weight_bytes(config, WIDENED_TO))
+    announce(f"Fetching {names[0]} from {repo.name}.")
+    paths = [repo.fetch(name, again=stored is not None) for name in names]
+    return read_all_parts(paths[0])
+
+
+def _hub_model(repo: hub.Repo, kind: Type) -> GGUFFile:
+    path = _entry(repo.name.replace("/", "--"), kind)
+    repo.has_fallback = path.exists()
+    if not path.exists() and repo.holds_only_gguf:
+        return _hub_gguf(repo, None)
+    return _cached(path, lambda output: _convert_repo(repo, kind, output, to_run=True), _has_this_revision)
+
+
+def _synthetic(name: str, config: Config, kind: Type, make: Callable[[Path], None]) -> GGUFFile:
+    return _cached(_entry(f"synth-{name}", kind), make, lambda file: has_shape(file, config))
+
+
+def _open(source: Source | None, kind: Type) -> GGUFFile:
+    """The GGUF file for `source`. What has to be made first is made as `kind`, and kept in the cache."""
+    named = DEFAULT_MODEL if source is None else source
+    if not isinstance(named, str | os.PathLike) or not os.fspath(named):
+        raise WorkbenchError(f"A model is named by a path or a Hugging Face id, not by {source!r}.")
+    if isinstance(named, str) and named.startswith(SYNTH):
+        shape = one_of("The shape", named.removeprefix(SYNTH), SHAPES)
+        return _synthetic(shape, SHAPES[shape], kind, lambda output: synthesize(shape, kind, output))
+    if isinstance(named, str) and ":" in named and not os.path.exists(named) and _is_hub_id(named.partition(":")[0]):
+        repo, _, wanted = named.partition(":")
+        return _hub_gguf(hub.Repo(repo), wanted or None)
+    if _is_hub_id(named):
+        return _hub_model(hub.Repo(str(named)), kind)
+    path = Path(named).expanduser()
+    if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
+        key = hashlib.sha256(repr(stamp(path)).encode()).hexdigest()[:16]  # an edited model is converted again
+        return _cached(_entry(f"folder-{key}", kind), lambda output: convert(path, kind, output), _has_this_revision)
+    if path.is_dir():
+        raise WorkbenchError(f"{path} is a folder without a config.json. Name a .gguf file or a Hugging Face folder.")
+    return read_all_parts(path)
+
+
+def _model(file: GGUFFile, kind: Type | None = None) -> Model:
+    """With its matrices in `kind`, or else in their own types where the engine runs those."""
+    config = read_config(file)
+    check_tensors(file.path, config, file.tensors)
+    foreign = {tensor.kind for tensor in file.tensors.values()} - set(WEIGHT_TYPES.values())
+
+    def as_run(tensor: Tensor) -> Tensor:
+        own = WIDENED_TO if tensor.kind in foreign else tensor.kind
+        return tensor.converted(own if kind is None else kind) if len(tensor.shape) == 2 else tensor
+
+    tensors = {name: as_run(tensor) for name, tensor in file.tensors.items()}
+    name = file.get("general.name", str, file.path.stem)
+    model = Model(name, file.path, part_paths(file.path), config, tensors, Tokenizer(file))
+    if foreign:
+        names = ", ".join(sorted(other.name for other in foreign))
+        target = (WIDENED_TO if kind is None else kind).name
+        announce(f"{name}: {names} weights are converted to {target} and will take {size_text(model.nbytes)}.")
+    return model
+
+
+def load(source: Source | None = None, weight_type: str | None = None) -> Model:
+    """Open a model: a .gguf path, a Hugging Face id or folder, "owner/repo:Q8_0" or "synth:SHAPE"; or the default.
+
+    `weight_type` is "f32", "f16", "bf16" or "q8_0". Left out, a GGUF file keeps its own and other sources get "f16".
+    """
+    kind = None if weight_type is None else weight_type_named(weight_type)
+    return _model(_open(source, Type.F16 if kind is None else kind), kind)
+
+
+def load_slice(shape: str, weight_type: str) -> Model:
+    """A random model with a few layers of a named shape, for timing shapes that are too large to run whole."""
+    config = sliced(SHAPES[one_of("The shape", shape, SHAPES)])
+    kind = weight_type_named(weight_type)
+    name = f"{shape}-slice"
+    return _model(_synthetic(name, config, kind, lambda output: write_random_model(config, name, kind, output)))
+
+
+def load_file(source: Source | None, weight_type: str | None) -> Path:
+    """A GGUF file that holds the model in that very type, for programs that cannot convert as they load."""
+    model = load(source, weight_type)
+    if weight_type is not None and (own := load(model.path).weight_type) != model.weight_type:
+        raise WorkbenchError(f"{model.path} holds {own} weights, not {weight_type}. Leave the type out, or convert it.")
+    return model.path
+
+
+def load_tokenizer(path: Source | None = None) -> Tokenizer:
+    """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
+    return Tokenizer(_open(path, Type.F16))

@@ -1,0 +1,130 @@
+"""Seeded random models of named shapes. They talk nonsense, at exactly the speed of the real thing."""
+
+import itertools
+import math
+import string
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from workbench.errors import one_of, whole_number
+from workbench.model.config import Config
+from workbench.model.tensors import Bytes, Tensor, Type
+from workbench.sources.config_keys import config_keys
+from workbench.sources.gguf_reader import GGUFFile
+from workbench.sources.gguf_writer import write_gguf
+from workbench.tokenizer.bpe import BYTE_OF
+
+NGRAM_SHAPE = "ngram-64m"
+# layers, width, ffn_width, heads, kv_heads, head_size, vocab_size, context
+SHAPES = {
+    "tiny": Config(2, 64, 160, 4, 2, 16, 512, 8192),
+    "smollm2-135m": Config(30, 576, 1536, 9, 3, 64, 49152, 8192, rope_base=100000.0, tied=True),
+    "llama-3.2-1b": Config(16, 2048, 8192, 32, 8, 64, 128256, 131072, rope_base=500000.0, tied=True),
+    "tinyllama-1.1b": Config(22, 2048, 5632, 32, 4, 64, 32000, 2048),
+    "mistral-7b": Config(32, 4096, 14336, 32, 8, 128, 32000, 32768, window=4096),
+    "qwen2.5-0.5b": Config(24, 896, 4864, 14, 2, 64, 151936, 32768, "qwen2", tied=True, norm_eps=1e-6, rope_base=1e6),
+    "qwen3-0.6b": Config(28, 1024, 3072, 16, 8, 128, 151936, 40960, "qwen3", tied=True, norm_eps=1e-6, rope_base=1e6),
+    "deepseek-r1-distill-qwen-1.5b": Config(28, 1536, 8960, 12, 2, 128, 151936, 131072, "qwen2", norm_eps=1e-6),
+    "phi-3-mini": Config(32, 3072, 8192, 32, 32, 96, 32064, 4096, "phi3", window=2047, original_context=4096),
+    "granite-3.1-2b": Config(
+        40,
+        2048,
+        8192,
+        32,
+        8,
+        64,
+        49155,
+        131072,
+        "granite",
+        tied=True,
+        rope_base=5e6,
+        embedding_scale=12.0,
+        residual_scale=0.22,
+        logit_divisor=8.0,
+        score_scale=0.015625,
+    ),
+    # No real model's shape: n-gram embeddings, and a window. 256k cells take 1.6 GB.
+    NGRAM_SHAPE: Config(
+        12,
+        512,
+        1536,
+        8,
+        2,
+        64,
+        32000,
+        262144,
+        tied=True,
+        window=512,
+        ngram_size=3,
+        ngram_heads=4,
+        ngram_rows=24000,
+        architecture="workbench-ngram",
+    ),
+}
+
+
+def sliced(config: Config, weights: int = 50_000_000) -> Config:
+    """The fewest layers that hold so many weights, which is too many for a CPU's cache, and a vocabulary cut in the
+    same proportion. The matrices keep their shapes and the logits their share."""
+    layers = min(config.layers, math.ceil(weights / sum(map(math.prod, config.layer_matrices().values()))))
+    return replace(config, layers=layers, vocab_size=max(512, config.vocab_size * layers // config.layers))
+
+
+def _vocabulary(size: int) -> dict[str, Any]:
+    """Every byte, two control tokens, then all runs of two, three and four letters until it is full."""
+    letters = "Ġ" + string.ascii_lowercase  # Ġ spells a space
+    runs = (
+        first + "".join(rest)
+        for length in itertools.count(1)
+        for first in letters
+        for rest in itertools.product(letters[1:], repeat=length)
+    )
+    words = list(itertools.islice(runs, size - 258))
+    keys = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": [*sorted(BYTE_OF, key=BYTE_OF.__getitem__), "<s>", "</s>", *words],
+        "token_type": [int(TokenType.CONTROL if token in (256, 257) else TokenType.NORMAL) for token in range(size)],
+        "merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "bos_token_id": 256,
+        "eos_token_id": 257,
+        "add_bos_token": False,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _random_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """Matrices keep a signal's size; a norm's weights lie near 1, a bias near 0."""
+
+    def read(start: int, stop: int) -> Bytes:
+        generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
+        values = generator.standard_normal((stop - start, shape[-1]), np.float32)
+        return (values * shape[-1] ** -0.5 if len(shape) == 2 else ("norm" in name) + values / 8).view(np.uint8)
+
+    return Tensor(name, shape, Type.F32, read)
+
+
+def write_random_model(config: Config, name: str, kind: Type, output: Path, seed: int = 0) -> None:
+    """The same seed gives the same weights in every type, up to rounding."""
+    seed = whole_number("seed", seed, 0)
+    tensors = [_random_tensor(tensor, shape, seed) for tensor, shape in config.tensor_shapes().items()]
+    metadata = {**config_keys(config), "general.name": name, **_vocabulary(config.vocab_size)}
+    write_gguf(output, metadata, tensors, kind)
+
+
+def has_shape(file: GGUFFile, config: Config) -> bool:
+    """Whether `file` was written for this config, whose numbers it stores as float32."""
+    keys = {key: float(np.float32(v)) if isinstance(v, float) else v for key, v in config_keys(config).items()}
+    own = {key: value for key, value in file.metadata.items() if key.startswith(f"{config.architecture}.")}
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    return own | {"general.architecture": config.architecture} == keys and shapes == config.tensor_shapes()
+
+
+def synthesize(shape: str, kind: Type, output: Path, seed: int = 0) -> None:
+    """Write a random model of a named shape."""
+    write_random_model(SHAPES[one_of("The shape", shape, SHAPES)], f"{shape} (random weights)", kind, output, seed)

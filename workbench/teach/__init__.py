@@ -1,1 +1,0 @@
-"""The lessons' plumbing: parameters and results, charts, live controls and exercise checks."""

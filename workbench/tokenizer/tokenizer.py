@@ -1,0 +1,196 @@
+"""Text to token ids and back, from a GGUF file's own vocabulary."""
+
+import codecs
+import functools
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gguf import TokenType
+
+from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
+from workbench.tokenizer import bpe, chat, pipeline, spm
+from workbench.tokenizer.metadata import Metadata
+
+CONTROL = (TokenType.CONTROL.value, TokenType.UNKNOWN.value)
+NOT_PLAIN = {*CONTROL, TokenType.UNUSED.value}
+LITERAL = {*CONTROL, TokenType.USER_DEFINED.value}
+# Chat models end a turn with one of these, and files often name only the end of the text.
+END_SPELLINGS = {
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>",
+    "<｜end▁of▁sentence｜>",
+}  # fmt: skip
+PHI3_NAME = re.compile(r"phi-?3|\bphi[ _]3", re.IGNORECASE)
+TEMPLATE = "tokenizer.chat_template"
+MORE_ENDS = "workbench.tokenizer.end_token_ids"  # GGUF's own keys hold too few
+END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+
+
+def _finder(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that captures any of the spellings, longest first."""
+    return re.compile("(" + ("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)") + ")")
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise WorkbenchError(f"encode takes a str, not {type(text).__name__}.")
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise WorkbenchError(
+            f"The text has a lone surrogate at index {surrogate.start()}, which is no character. "
+            "It was probably read with the wrong encoding; use UTF-8."
+        )
+
+
+class Tokenizer:
+    """`encode` and `decode`, for the vocabulary of one model."""
+
+    def __init__(self, file: Metadata) -> None:
+        is_spm = (
+            one_of(f"The tokenizer of {file.path}", file.get("tokenizer.ggml.model", str), ("gpt2", "llama")) == "llama"
+        )
+        self._spellings: list[str] = file.get_list("tokenizer.ggml.tokens", str)
+        self._types: list[int] = self._per_token(file, "token_type", TokenType.NORMAL.value)
+        self._template = file.metadata.get(TEMPLATE, file.metadata.get(f"{TEMPLATE}.default"))
+        self._tool_template = file.metadata.get(f"{TEMPLATE}.tool_use", self._template)
+
+        def named(role: str, spm_default: int | None = None) -> int | None:
+            token = file.get(key := f"tokenizer.ggml.{role}_token_id", int, spm_default if is_spm else None)
+            return None if token is None else whole_number(f"{key} in {file.path}", token, 0, len(self) - 1)
+
+        self._literal = {s: t for t, s in enumerate(self._spellings) if self._types[t] in LITERAL and s}
+        self.bos = named("bos", 1)
+        self.eos = named("eos", 2)
+        spelled_ends = [self._literal[spelling] for spelling in END_SPELLINGS & self._literal.keys()]
+        ends = [self.eos, *map(named, END_ROLES), *spelled_ends, *file.get_list(MORE_ENDS, int, [])]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+        for token in spelled_ends:  # some files call them user-defined, which would let typed text end a turn
+            self._types[token] = TokenType.CONTROL.value
+        self._find_all = _finder(self._literal)
+        control = {spelling: token for spelling, token in self._literal.items() if self._types[token] in CONTROL}
+        self._find_control = _finder(control)
+        self._find_user_defined = _finder(self._literal.keys() - control.keys())
+        is_phi3 = PHI3_NAME.search(str(file.metadata.get("general.name")))
+        self._eats_spaces = self._literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
+
+        rule = None if is_spm else bpe.split_rule(file)
+        self._spelled_bytes = bpe.spelled_bytes if rule else spm.spelled_bytes
+        self._prefix = " " if is_spm and file.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
+        add_bos = file.get("tokenizer.ggml.add_bos_token", bool, rule.add_bos if rule else True)
+        self._add_bos = add_bos and self.bos is not None
+        self._add_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
+
+        self._pipeline = None
+        if pipeline.KEY in file.metadata:
+            self._pipeline = pipeline.Pipeline(file, self._spellings, set(control.values()))
+            return
+        plain = {s: t for t, s in enumerate(self._spellings) if self._types[t] not in NOT_PLAIN and s}
+        if rule:
+            self._encode_plain = bpe.encoder(file, plain, rule)
+        else:
+            scores = self._per_token(file, "scores", 0.0)
+            self._encode_plain = spm.encoder(plain, scores, self._prefix, named("unknown") or 0)
+
+    def _per_token(self, file: Metadata, name: str, default: object) -> list:
+        values = file.get_list(f"tokenizer.ggml.{name}", type(default), [default] * len(self))
+        if len(values) != len(self):
+            raise WorkbenchError(f"{file.path} has {len(self)} tokens, but {len(values)} entries in {name}.")
+        return list(values)
+
+    def __len__(self) -> int:
+        return len(self._spellings)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._spellings))
+
+    def spelled_control_token(self, text: str) -> str | None:
+        """The first control token that `text` spells out, if any."""
+        found = self._find_control.search(text)
+        return found[0] if found else None
+
+    def encode(self, text: str, add_bos: bool | None = None, special: bool = False) -> list[int]:
+        """Token ids for `text`. A control token's spelling stays plain text unless `special` is set."""
+        _check_text(text)
+        tokens = self._with_bos(self._encode(text, special, {}), self._add_bos if add_bos is None else add_bos)
+        if add_bos is None and self._add_eos and self.eos is not None:
+            tokens.append(self.eos)
+        return tokens
+
+    def encode_chat(self, messages: chat.Messages, **options: Any) -> list[int]:
+        """Token ids for a conversation in the model's own format, up to where the assistant speaks next.
+
+        `options` go to the template, such as `enable_thinking=False` or `tools=[...]`.
+        The template's control tokens count as such; any that were typed into a message or an option stay text.
+        """
+        mark = uuid.uuid4().hex
+        stand_ins: dict[str, str] = {}
+
+        def stand_in(found: re.Match[str]) -> str:
+            name = f"{mark}x{self._literal[found[0]]}z"
+            stand_ins[name] = found[0]
+            return name
+
+        def hidden(text: str) -> str:
+            _check_text(text)
+            return self._find_control.sub(stand_in, text)
+
+        given = chat.map_text(hidden, chat.variables(messages, options))
+        template = self._template if given["tools"] is None else self._tool_template
+        _check_text(text := chat.render(template, self._named_tokens() | given))
+        # transformers leaves BOS to the template. llama.cpp, for which other files are made, adds it if it is missing.
+        return self._with_bos(self._encode(text, True, stand_ins), self._add_bos and not self._pipeline)
+
+    def _named_tokens(self) -> dict[str, str]:
+        if self._pipeline:
+            return self._pipeline.named_tokens
+        ends = {"bos_token": self.bos, "eos_token": self.eos}
+        return {name: "" if token is None else self._spellings[token] for name, token in ends.items()}
+
+    def _encode(self, text: str, special: bool, stand_ins: Mapping[str, str]) -> list[int]:
+        """Each key of `stand_ins` in `text` stands for its value as plain text."""
+        if self._pipeline:
+            return self._pipeline.encode(text, special, stand_ins)
+        parts = (self._find_all if special else self._find_user_defined).split(text)  # text and spellings, in turns
+        for name, spelling in stand_ins.items():
+            parts = [part.replace(name, spelling) for part in parts]
+        tokens = self._encode_plain(parts[0])
+        for spelling, text in zip(parts[1::2], parts[2::2], strict=True):
+            tokens.append(self._literal[spelling])
+            tokens += self._encode_plain(text.lstrip(" \t\n\r\v\f") if spelling in self._eats_spaces else text)
+        return tokens
+
+    def _with_bos(self, tokens: list[int], wanted: bool) -> list[int]:
+        if not wanted:
+            return tokens
+        if self.bos is None:
+            raise WorkbenchError("This vocabulary has no BOS token. Leave add_bos out.")
+        return tokens if tokens[:1] == [self.bos] else [self.bos, *tokens]
+
+    def decode(self, tokens: Iterable[int], special: bool = False) -> str:
+        """The text of `tokens`, without the spaces that `encode` adds. Control tokens show only if `special` is set."""
+        listed = list(tokens) if isinstance(tokens, Iterator) else tokens
+        prefixes_every_part = not self._pipeline or self._pipeline.prefixes_every_part
+        parts: list[bytes] = []
+        is_prefixed = True
+        for token in whole_numbers("Token ids", listed, 0, len(self) - 1).tolist():
+            part = self._bytes(token, special)
+            literal = self._types[token] in LITERAL
+            parts.append(part.removeprefix(self._prefix.encode()) if is_prefixed and not literal else part)
+            is_prefixed = literal and (prefixes_every_part or (len(parts) == 1 and token == self.bos))
+        return codecs.utf_8_decode(b"".join(parts), "replace", False)[0]
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Yield the text that continues a prompt. A character that spans tokens is held back until it is whole."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for token in tokens:
+            if text := decoder.decode(self._bytes(token, special=False)):
+                yield text
+
+    def _bytes(self, token: int, special: bool) -> bytes:
+        kind = self._types[token]
+        spelling = self._spellings[token]
+        if kind == TokenType.UNUSED or (kind in CONTROL and not special):
+            return b""
+        return spelling.encode() if kind in LITERAL else self._spelled_bytes(spelling)
