@@ -28,7 +28,8 @@ def _matrices(weights: Weights[Any]) -> list[tuple[str, Any]]:
 def profile_step(engine: Engine, rows: int) -> dict[str, Part]:
     """Trace a step of `rows` rows on sequence 0, with logits for the last, and take it back.
 
-    A matmul includes the norm or gate before it, and attention includes RoPE. "The rest" is mostly Python.
+    A matmul includes the norm or gate before it, and attention includes RoPE. "The rest" is mostly Python, the
+    trace's own included.
     """
     parts = {name: Part() for name in PARTS}
     depth = engine.length()

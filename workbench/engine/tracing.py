@@ -6,9 +6,8 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.backends.protocol import Forward, Operations
 from workbench.engine.runner import ModelRunner
@@ -21,8 +20,7 @@ from workbench.outputs import check_inputs_are_safe
 MATRICES = ("qkv", "attn_out", "gate_up", "down")
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     """One operation, or with the name "step" a whole forward pass. Times are seconds since the trace began."""
 
     name: str

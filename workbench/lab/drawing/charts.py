@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from workbench.errors import WorkbenchError
 from workbench.lab.drawing.roofline import roofline, stacked
 from workbench.lab.drawing.serving_charts import timelines, trade_offs
-from workbench.lab.drawing.style import INK, canvas, colour, colours, number, size_axis, styled
+from workbench.lab.drawing.style import FAINT, INK, canvas, colour, colours, number, size_axis, styled
 from workbench.results.format import Measurement
 from workbench.results.frames import Data, from_frame
 from workbench.results.statistics import RATIO_UNIT, interval_of
@@ -130,6 +130,8 @@ def _draw_bars(axes: Axes, rows: Sequence[Measurement], label: Callable[[Measure
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     axes.locator_params(axis="x", nbins=5)
     axes.tick_params(axis="y", length=0)
+    if rows[0].unit == RATIO_UNIT:
+        axes.axvline(1, color=FAINT, zorder=0)  # no gain
 
 
 @styled
