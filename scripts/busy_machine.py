@@ -6,12 +6,14 @@ All four arms take turns in one process. On a machine with more than 2 cores, ru
 """
 
 import argparse
+import functools
 import statistics
 import subprocess
 import sys
 import time
 
 import workbench as wb
+from workbench.measure.turns import take_turns
 
 SECONDS = 1.0
 
@@ -23,6 +25,14 @@ def speed(engine: wb.Engine) -> float:
     while time.perf_counter() - start < SECONDS:
         engine.decode(0)
     return engine.length() / (time.perf_counter() - start)
+
+
+def busy_speed(engine: wb.Engine) -> float:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return speed(engine)
+        finally:
+            neighbour.kill()
 
 
 def summary(values: list[float]) -> str:
@@ -40,22 +50,13 @@ def main() -> None:
     arguments = parser.parse_args()
     model = wb.load(weight_type=arguments.type)
     engines = {"default": wb.Engine(model), "all threads": wb.Engine(model)}
-    engines["all threads"]._backend.free_cores = None  # type: ignore[attr-defined]
-    quiet: dict[str, list[float]] = {name: [] for name in engines}
-    busy: dict[str, list[float]] = {name: [] for name in engines}
-    turns = list(engines.items())
-    for _, engine in turns:
+    engines["all threads"].keep_all_threads()
+    for engine in engines.values():
         engine.decode(0)
-    for _ in range(arguments.rounds):
-        for name, engine in turns:
-            quiet[name].append(speed(engine))
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
-            try:
-                for name, engine in turns:
-                    busy[name].append(speed(engine))
-            finally:
-                neighbour.kill()
-        turns.reverse()
+    trials = [functools.partial(trial, engine) for trial in (speed, busy_speed) for engine in engines.values()]
+    rounds = take_turns(trials, arguments.rounds)
+    quiet = dict(zip(engines, rounds[:2], strict=True))
+    busy = dict(zip(engines, rounds[2:], strict=True))
     for name in engines:
         print(f"{name}: quiet {summary(quiet[name])} tok/s, busy {summary(busy[name])}")
         print(f"  busy over quiet: {ratios(busy[name], quiet[name])}")

@@ -17,7 +17,7 @@ import workbench as wb
 from workbench.sources.synth import write_random_model
 
 ROOT = Path(__file__).resolve().parents[1]
-VOCABULARIES = ROOT.parent / "shared" / "vocab"
+VOCABULARIES = Path(os.environ.get("WORKBENCH_VOCABULARIES", ROOT.parent / "shared" / "vocab"))
 MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 
 
