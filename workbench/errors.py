@@ -27,6 +27,8 @@ def require(package: str, part: str) -> None:
 
 
 def _bounds(low: float, high: float) -> str:
+    if low == -math.inf:
+        return "that is finite"
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"
 
 

@@ -35,7 +35,9 @@ def test_looking_changes_no_bit(model):
     with engine.trace():
         traced = all_logits(engine, tokens(9))
     assert np.array_equal(traced, all_logits(engine, tokens(9), seq=1))
-    assert np.array_equal(engine.inspect(tokens(9)).logits, traced)
+    with engine.trace() as events:
+        assert np.array_equal(engine.inspect(tokens(9)).logits, traced)
+    assert events[0].name == "step"
 
 
 def test_the_attention_map_is_that_of_the_readers_own_function(model):

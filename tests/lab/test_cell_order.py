@@ -15,6 +15,7 @@ def errors_of(tmp_path, first, *cells):
     """Each cell's error, or an empty text."""
     path = notebook(tmp_path / "a.ipynb", *cells, parameters=first)
     ran = execute(tmp_path / path, {}, 300, folder=str(tmp_path), allow_errors=True).notebook
+    ran.cells = [cell for cell in ran.cells if cell.cell_type == "code"]  # papermill adds notes on errors
     return [
         "".join(output.get("evalue", "") for output in cell.get("outputs", [])) for cell in ran.cells[-len(cells) :]
     ]
@@ -83,3 +84,27 @@ def test_lesson_11_keeps_its_fitted_costs_when_predict_runs_again(tmp_path):
     quick = parameters.replace("quick = False", "quick = True")
     again = ["before = separate_machines().rows", predict, "assert separate_machines().rows == before"]
     assert not any(errors_of(tmp_path, quick, *rest, *again))
+
+
+def test_expressions_and_magics_hide_no_change(tmp_path):
+    first, second = (f"size = {size}\noutput_dir = 'results'" for size in ("2 * 4", "max(3, 4)"))
+    setup = "from workbench import lab\nrun = lab.Experiment('e', output_dir)"
+    cells = [setup, "%%time\nmade = size", "run.record('m', made, size=size); run.finish('Done.')"]
+    errors = errors_of(tmp_path, first, *cells, second, setup, cells[2], *cells[1:])
+    assert [index for index, error in enumerate(errors) if error] == [5] and "`made`" in errors[5]
+    assert wb.read_results(tmp_path / "results")[["size", "median"]].values.tolist() == [[4, 4]]
+    assert json.loads((tmp_path / "results/e.json").read_text())["parameters"]["size"] == 4
+
+
+def test_a_prompt_file_that_grew_outdates_what_was_measured(tmp_path):
+    setup = "from workbench import lab\nrun = lab.Experiment('e', output_dir)\nsize = run.size('size', size, 1, own={})"
+    cells = [setup.format(5), "made = size", setup.format(9), "run.record('m', made, size=size)"]
+    assert "`made`" in errors_of(tmp_path, "size = 8\noutput_dir = 'results'", *cells)[-1]
+
+
+def test_a_parameter_that_is_set_among_other_work_gets_a_warning(capsys):
+    state = NotebookState({})
+    for cell in ("size = 8\noutput_dir = ''", "size = 2\nprint(size)"):
+        state.start_cell(cell)
+        state.end_cell(True)
+    assert "size is a parameter" in capsys.readouterr().err and state.parameters["size"] == 8

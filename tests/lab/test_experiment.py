@@ -102,3 +102,15 @@ def test_a_mistake_is_named(run, mistake, cause):
 def test_quick_says_what_it_overrode(tmp_path, capsys):
     assert lab.Experiment("e", tmp_path, 2, quick=True).sizes("batch_sizes", [2, 3], quick=[1, 4]) == [1, 4]
     assert capsys.readouterr().out == "Because quick is True, batch_sizes is [1, 4] and not [2, 3].\n"
+
+
+@pytest.mark.parametrize("part", ["chart", "takeaway"])
+def test_no_part_of_a_finished_run_is_replaced_unkept(run, tmp_path, part):
+    rows = run.record("m", 1)
+    for _ in range(2):  # the same again replaces nothing
+        run.show("c", lab.charts.bars(rows, "First"))
+        run.finish("First.")
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    run.show("c", lab.charts.bars(rows, "Second")) if part == "chart" else run.finish("Second.")
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("earlier/*/*")} == before
+    assert json.loads((tmp_path / "sinks.json").read_text())["takeaway"] != "First."

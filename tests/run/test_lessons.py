@@ -97,7 +97,8 @@ def test_a_lesson_uses_only_what_is_documented_for_readers(path):
     code = "\n".join(cell.source for cell in read_notebook(path).cells if cell.cell_type == "code")
     nodes = list(ast.walk(ast.parse(code)))
     imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
-    assert {line for line in imports if "workbench" in line} == {"import workbench as wb", "from workbench import lab"}
+    allowed = {"import workbench as wb", "from workbench import lab", "from workbench.lab import check"}
+    assert {line for line in imports if "workbench" in line} <= allowed
     assert "wb.load(" in code and ("wb.Engine(" in code or "eager_and_graphs(" in code or path.stem == "playground")
     assert set(re.findall(r"\bwb\.(\w+)", code)) <= set(wb.__all__)
     assert set(re.findall(r"\blab\.(\w+)", code)) <= set(lab.__all__)

@@ -232,3 +232,27 @@ def test_a_lost_scheduler_is_named(toy, tmp_path):
                 sweep.kill()
                 (tmp_path / "log.1").unlink()
     assert sweep.returncode == 1 and "Lost the Dask scheduler" in said
+
+
+OWN_FILES = """
+import pathlib
+from workbench import lab
+run = lab.Experiment("toy", output_dir)
+run.record("slowdown", [ratio, ratio + 0.1], arm=f"ratio {ratio}", unit="×", ratio=ratio, version=VERSION)
+run.frame().to_json(f"{output_dir}/table.json")
+pathlib.Path(output_dir, "more").mkdir()
+pathlib.Path(output_dir, "more/notes.txt").write_text("mine")
+assert ratio < 9
+"""
+
+
+def test_a_readers_own_names_and_files_survive_and_only_current_points_are_read(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for version, grid, status in (("1", "ratio=2", 0), ("2", "ratio=2,4,9", 1)):
+        notebook("toy.ipynb", OWN_FILES.replace("VERSION", version), parameters="ratio = 1\noutput_dir = ''")
+        assert main(["sweep", "toy.ipynb", "--grid", grid]) == status
+    assert "lowest with ratio=2 (2.05 ×), highest with ratio=4" in capsys.readouterr().err
+    assert sorted(wb.read_results("sweep")[["ratio", "version"]].values.tolist()) == [[2, 2], [4, 2]]
+    compared = csv.DictReader(Path("sweep/comparison.csv").read_text().splitlines())
+    assert [(row["condition_ratio"], round(float(row["ratio"]))) for row in compared] == [("2", 1), ("4", 2)]
+    assert len(list(tmp_path.glob("sweep/points/*/more/notes.txt"))) == 4

@@ -36,7 +36,8 @@ def _pair(text: str) -> list[int]:
 
 def _tests(arguments: Namespace, own_tokens: int = 0) -> list[Test]:
     """With a prompt file, the prompt's default length is the file's. A chart is about prefill unless -n says so."""
-    prompts = arguments.n_prompt or [own_tokens or 512]
+    decodes_only = arguments.chart and any(arguments.n_gen)
+    prompts = arguments.n_prompt or [0 if decodes_only or (arguments.chart and arguments.pg) else own_tokens or 512]
     answers = arguments.n_gen or [0 if arguments.chart else 128]
     sizes = [(p, 0) for p in prompts] + [(0, n) for n in answers] + arguments.pg
     total = len(sizes) * math.prod(len(getattr(arguments, name)) or 1 for name in LISTS.split())
@@ -106,7 +107,7 @@ def _setups(arguments: Namespace) -> list[Planned]:
             path = str(model.path)
             setup = Setup("workbench", path, context, count, batch_size, backend, mode, device, lookup, prompt=prompt)
             planned.append(Planned(source or model.name, model, setup, tests))
-    return planned
+    return list({(own.model.weight_type, own.setup): own for own in planned}.values()) if arguments.chart else planned
 
 
 def _check_chart(arguments: Namespace) -> None:
@@ -115,7 +116,7 @@ def _check_chart(arguments: Namespace) -> None:
     if arguments.against or len(_tests(arguments)) > 1:
         raise WorkbenchError(
             "--chart sets the workbench's own settings against each other in one test. "
-            "Leave --against out, and give one size: -f FILE, -p 1500, or -p 0 -n 128."
+            "Leave --against out, and give one size: -f FILE, -p 1500, or -n 128."
         )
     check_inputs_are_safe([arguments.chart], [*arguments.model, arguments.file or ""])
 

@@ -50,7 +50,7 @@ def draw(planned: Sequence[Planned], timings: Sequence[Timing], path: Path) -> s
     rivals = [
         point for point in points if point is not best and holds_one(interval(ratio(point.row, best.row).samples))
     ]
-    title = finding(f"{best.row.metric.capitalize()}, {timings[0].test.name}", best, rivals)
+    title = finding(f"{best.row.metric.capitalize()}, {timings[0].test.name}", points, best, rivals)
     figure = grid_chart(points, best, title)
     style.caption(figure, machine_text(describe_machine()))
     write_bytes(path, style.render(figure, path.suffix.lower().removeprefix(".")))

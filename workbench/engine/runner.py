@@ -73,6 +73,7 @@ class ModelRunner:
             )
         other = copy.copy(self)
         other._start(self._make_backend(context, self.threads, self.device, False), context, "index")
+        other._forward = self._forward  # a trace goes on
         return other
 
     def __repr__(self) -> str:

@@ -12,7 +12,8 @@ from workbench.errors import WorkbenchError, one_of, real_number, whole_number
 
 def non_finite_logits() -> WorkbenchError:
     return WorkbenchError(
-        "The logits hold NaN or inf, so the weights are damaged. Download or convert the model again."
+        "The logits hold NaN or inf, so the weights are damaged. Download or convert the model again. "
+        "If you replaced one of the reference's functions, look there first: a row that may see no cell gives NaN."
     )
 
 

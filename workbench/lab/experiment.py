@@ -72,6 +72,7 @@ class Experiment:
             raise WorkbenchError(f"quick must be True or False, not {quick!r}.")
         whole_number("repeats", repeats, 1, MOST_REPEATS)
         self._state = notebook_state()
+        self._has_kept = False
         self._versions = self._state.versions if self._state else frozenset()
         self.store = self._open_store(self._state.parameters if self._state else {}, repeats)
         self.repeats = self.size("repeats", repeats, quick=QUICK_REPEATS)
@@ -109,6 +110,9 @@ class Experiment:
         if used != asked:
             print(f"{reason}, {name} is {used} and not {asked}.")
         self.store.results.parameters[name] = used
+        if self._state and not self._has_kept:  # still setting up
+            self._state.settle(name, used)
+            self._versions = self._state.versions
         return used
 
     def measure(self, experiment: str, arms: Arms, **options: Any) -> DataFrame:
@@ -125,6 +129,7 @@ class Experiment:
         unit: str = "",
         experiment: str | None = None,
         origin: str = "measured",
+        source: str | None = None,
         disturbed: bool = False,
         **conditions: Any,
     ) -> DataFrame:
@@ -136,6 +141,7 @@ class Experiment:
             unit=unit,
             samples=samples,
             origin=origin,
+            source=source,
             disturbed=bool(disturbed),
             conditions=conditions,
         )
@@ -149,6 +155,7 @@ class Experiment:
         """The same without frames. With `whole`, they replace all that the experiment held."""
         self.check_current()
         kept = [replace(row, lesson=self.name, experiment=experiment) for row in rows]
+        self._has_kept = True
         self.store.add_rows(kept, experiment if whole else None)
         return kept
 

@@ -5,27 +5,50 @@ measurements under the new size.
 """
 
 import ast
+import builtins
+import re
 import symtable
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from IPython import get_ipython
+from IPython.core.inputtransformer2 import TransformerManager
 
 from workbench.errors import WorkbenchError
+from workbench.files import announce
 from workbench.lab.parameters import INJECTED, assignments
 
 Versions = frozenset[tuple[str, int]]  # parameters, each with the number of times that it had changed
 
 
-def _plain_values(source: str) -> dict[str, Any]:
-    """What a cell sets, if it does nothing but give names plain values."""
+class _WithoutMagics(ast.NodeTransformer):
+    """IPython turns `%%time` and its like into a call with the code as text. This puts the code back."""
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        match node.value:
+            case ast.Call(
+                func=ast.Attribute(attr="run_cell_magic" | "run_line_magic"),
+                args=[ast.Constant("time" | "capture" | "prun"), *_, ast.Constant(str(code))],
+            ):
+                return ast.parse(_python(code)).body or ast.Pass()
+        return node
+
+
+def _python(source: str) -> str:
+    """A cell as plain Python, or nothing if it is none."""
     try:
-        if all(isinstance(node, ast.Assign | ast.AnnAssign) for node in ast.parse(source).body):
-            return {name: ast.literal_eval(value) for name, value in assignments(source).items()}
-    except (SyntaxError, ValueError, TypeError):
-        pass
-    return {}
+        return ast.unparse(_WithoutMagics().visit(ast.parse(TransformerManager().transform_cell(source))))
+    except (SyntaxError, ValueError):
+        return ""
+
+
+def _is_constant(value: ast.expr) -> bool:
+    return all(hasattr(builtins, node.id) for node in ast.walk(value) if isinstance(node, ast.Name))
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and repr(a) == repr(b))
 
 
 def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
@@ -45,39 +68,62 @@ def _reads_and_writes(source: str) -> tuple[set[str], set[str]]:
 
 
 class NotebookState:
-    """The parameters cell is the one that holds only plain values, `output_dir` among them."""
+    """The parameters cell is the one that sets `output_dir`, and makes no experiment."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.parameters: dict[str, Any] = {}
         self._namespace = namespace
         self._changes: Counter[str] = Counter()
+        self._settled: dict[str, Any] = {}  # what a setup cell made of each size
         self._made_from: dict[str, Versions] = {}  # by variable
         self._running = ""  # the source of the cell
+        self._setting: dict[str, ast.expr] = {}  # the parameters that it sets
+        self._held: dict[str, Any] = {}  # ... and what they held before
 
     @property
     def versions(self) -> Versions:
         return frozenset((name, self._changes[name]) for name in self.parameters)
 
     def start_cell(self, source: str) -> None:
-        self._running = source
-        values = _plain_values(source)
-        declares = "output_dir" in values or source.startswith(INJECTED)
-        for name, value in values.items():
-            if name in self.parameters:
-                # A setup cell may have put something else in its place, such as a smaller size for a quick run.
-                held = self._namespace.get(name, value)
-                same = type(held) is type(value) and held == value == self.parameters[name]
-                self._changes[name] += not same
-            if declares or name in self.parameters:
-                self.parameters[name] = value
+        self._running = _python(source)
+        assigned = assignments(self._running)
+        known = {name: value for name, value in assigned.items() if name in self.parameters and _is_constant(value)}
+        sets_folder = "output_dir" in assigned and _is_constant(assigned["output_dir"])
+        declares = sets_folder and not re.search(r"\b(Experiment|Lesson)\(", source)
+        if declares or source.startswith(INJECTED):
+            self._setting = assigned
+        else:  # a cell that goes on to compute something is a program, and may mean what it does
+            sets_only = len(known) == len(ast.parse(self._running).body)
+            self._setting = known if sets_only else {}
+            for name in [] if sets_only else known:
+                announce(f"warning: {name} is a parameter. What was computed from its earlier value stays as it is.")
+        self._held = {name: self._namespace[name] for name in self._setting if name in self._namespace}
 
     def end_cell(self, succeeded: bool) -> None:
+        for name, expression in self._setting.items():
+            try:
+                value = ast.literal_eval(expression)
+            except (ValueError, TypeError):
+                value = self._namespace.get(name)
+            if name in self.parameters:  # what it held may be something else, such as a quick run's smaller size
+                self._changes[name] += not (
+                    _same(value, self.parameters[name]) and _same(value, self._held.get(name, value))
+                )
+            self.parameters[name] = value
         reads, writes = _reads_and_writes(self._running)
         made_from = frozenset((name, self._changes[name]) for name in reads & self.parameters.keys())
         made_from = made_from.union(*(self._made_from.get(name, ()) for name in reads - writes))
-        for name in writes:  # a cell that failed may have left the old value
+        for name in writes - self._setting.keys():  # a cell that failed may have left the old value
             self._made_from[name] = made_from if succeeded else made_from.union(self._made_from.get(name, ()))
+        for name in self._setting:
+            self._made_from.pop(name, None)
         self._running = ""
+        self._setting = {}
+
+    def settle(self, name: str, value: Any) -> None:
+        """A size can change while its parameter does not, as when the prompt file grows."""
+        self._changes[name] += self._settled.get(name, value) != value
+        self._settled[name] = value
 
     def _changed_since(self, versions: Versions) -> str:
         return ", ".join(sorted({name for name, version in versions if version != self._changes[name]}))
@@ -103,13 +149,12 @@ def notebook_state() -> NotebookState | None:
     """This kernel's, or None outside a notebook. The first call catches up on the cells that have run."""
     global _state
     if _state is None and (shell := get_ipython()):
-        _state = state = NotebookState({})
+        _state = state = NotebookState(shell.user_ns)
         *earlier, running = shell.user_ns["In"]
         for source in earlier:
             state.start_cell(source)
             state.end_cell(True)
         state.start_cell(running)
-        state._namespace = shell.user_ns
-        shell.events.register("pre_run_cell", lambda info: state.start_cell(shell.transform_cell(info.raw_cell)))
+        shell.events.register("pre_run_cell", lambda info: state.start_cell(info.raw_cell))
         shell.events.register("post_run_cell", lambda result: state.end_cell(bool(result and result.success)))
     return _state

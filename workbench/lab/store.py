@@ -33,14 +33,16 @@ class Store:
         self._claim()
         new = set(map(_identity, rows))
         kept = [row for row in self.results.rows if _identity(row) not in new and row.experiment != replacing]
-        if self.results.takeaway and len(kept) < len(self.results.rows):  # a finished run is being measured again
-            self._set_aside(shutil.copy2)
-            self.results.takeaway = None
+        if len(kept) < len(self.results.rows):
+            self._reopen()
         self.results.rows = kept + rows
         self._save()
 
     def add_chart(self, chart: Chart, images: dict[str, bytes]) -> None:
         self._claim()
+        old = self.folder / f"{chart.stem}.png"
+        if old.is_file() and old.read_bytes() != images["png"]:
+            self._reopen()
         for kind, image in images.items():
             write_bytes(self.folder / f"{chart.stem}.{kind}", image)
         self.results.charts = list(({c.stem: c for c in self.results.charts} | {chart.stem: chart}).values())
@@ -48,8 +50,16 @@ class Store:
 
     def finish(self, takeaway: str) -> None:
         self._claim()
+        if takeaway != self.results.takeaway:
+            self._reopen()
         self.results.takeaway = takeaway
         self._save()
+
+    def _reopen(self) -> None:
+        """Before part of a finished run is replaced, the whole is kept, and its takeaway no longer holds."""
+        if self.results.takeaway and self._file.exists():
+            self._set_aside(shutil.copy2)
+        self.results.takeaway = None
 
     def _claim(self) -> None:
         if self._file.exists() and stamp_of([self._file]) != self._written:  # another run wrote it

@@ -25,6 +25,8 @@ class Prompt:
     """`prompt_text(file)` as a model's token ids."""
 
     def __init__(self, model: Model, file: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(model, Model):
+            raise WorkbenchError(f"Prompt takes a model from wb.load(), not {model!r:.60}.")
         self.text = prompt_text(file)
         self.ids = model.tokenizer.encode(self.text)
         self.own_tokens = len(self.ids) if file else None  # the length of a reader's own prompt

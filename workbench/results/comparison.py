@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from workbench.results.format import Measurement
 from workbench.results.runs import Run
-from workbench.results.statistics import RATIO_UNIT, Difference, difference
+from workbench.results.statistics import Difference, difference
 
 HIGHER = "higher"
 LOWER = "lower"
@@ -110,7 +110,13 @@ def compare(runs: Sequence[Run]) -> dict[Group, list[Entry]]:
     for group in dict.fromkeys(group for first, *_ in tables for group in first):
         names = _case_names([first[group] for first, *_ in tables])
 
+        # Where each point of a grid has one row, that is one case, even if its arm is named for the point.
+        if len(names) > 1 and all(run.coordinates for run in runs) and all(len(t[0][group]) < 2 for t in tables):
+            names = {}
+
         def case_of(row: Measurement, names: dict[str, list[str]] = names) -> str:
+            if not names:
+                return ""
             return ", ".join(filter(None, [row.arm, *(f"{name}={row.get(name)}" for name in names.get(row.arm, []))]))
 
         baselines: dict[str, Entry] = {}
@@ -132,12 +138,13 @@ def by_case(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 
 def is_timing(row: Measurement) -> bool:
-    return row.is_time or row.is_rate or row.unit == RATIO_UNIT
+    """Such a row drifts, and it is known which way is better."""
+    return row.is_time or row.is_rate or row.metric == "speedup"
 
 
 def against_best(entries: Sequence[Entry]) -> tuple[Entry, list[Entry]]:
     """The best entry of one case, and each other against it. The best rate or ratio is the highest."""
-    more_is_better = entries[0].row.is_rate or entries[0].row.unit == RATIO_UNIT
+    more_is_better = is_timing(entries[0].row) and not entries[0].row.is_time
     best = (max if more_is_better else min)(entries, key=lambda entry: entry.summary.median)
     return best, [replace(entry, baseline=best) for entry in entries if entry is not best]
 

@@ -1,6 +1,7 @@
 """A measurement, and the JSON file that holds those of one run. `docs/results.md` is the format's contract."""
 
 import json
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
@@ -29,19 +30,6 @@ STANDARD_CONDITIONS = (
     "depth",
 )
 SUMMARIES = ("median", "low", "high", "ci_low", "ci_high")
-# Columns that the tables of sweeps and comparisons add.
-ADDED_COLUMNS = (
-    "run",
-    "runs",
-    "point",
-    "case",
-    "baseline",
-    "verdict",
-    "differs_in",
-    "ratio",
-    "ratio_low",
-    "ratio_high",
-)
 PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6, "us": 1e6, "ns": 1e9}
 
 
@@ -59,7 +47,7 @@ def _plain(name: str, value: Any) -> Any:
         raise WorkbenchError(
             f"The condition {name} must be a number or text, not {value!r:.40}. Give it a name, or use str()."
         )
-    return value
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no infinity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +126,7 @@ FIELDS = tuple(column.name for column in fields(Measurement) if column.name != "
 
 def check_condition_names(names: Iterable[str]) -> None:
     for name in names:
-        if name in (*FIELDS, *SUMMARIES, *ADDED_COLUMNS) and name not in STANDARD_CONDITIONS:
+        if name in (*FIELDS, *SUMMARIES) and name not in STANDARD_CONDITIONS:
             raise WorkbenchError(f"A condition cannot be called {name}: results have such a column. Rename it.")
 
 

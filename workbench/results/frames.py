@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import WorkbenchError, one_of
-from workbench.results.format import ADDED_COLUMNS, FIELDS, ORIGINS, SUMMARIES, Measurement
-from workbench.results.runs import Run, read_runs
+from workbench.results.format import FIELDS, ORIGINS, SUMMARIES, Measurement
+from workbench.results.runs import Run, is_current, is_foreign, read_runs
 from workbench.results.statistics import ratio
 from workbench.results.tables import row_columns, row_record
 
@@ -41,6 +41,8 @@ def _measurement(line: dict[str, Any]) -> Measurement:
     import pandas
 
     given = {name: value for name, value in line.items() if name == "samples" or pandas.isna(value) is not True}
+    if isinstance(given.get("samples"), str):
+        raise WorkbenchError("The samples are text, as in a CSV file. Read results with wb.read_results.")
     if not isinstance(given.get("samples"), Iterable):
         given["samples"] = [given["median"]] if "median" in given else None
     if missing := [name for name in ("arm", "metric", "unit", "origin", "samples") if given.get(name) is None]:
@@ -48,9 +50,7 @@ def _measurement(line: dict[str, Any]) -> Measurement:
             f"The frame lacks {', '.join(missing)}. It needs arm, metric, unit, origin (such as 'measured' or "
             "'estimated'), and samples or median."
         )
-    conditions = {
-        str(name): value for name, value in given.items() if name not in (*FIELDS, *SUMMARIES, *ADDED_COLUMNS)
-    }
+    conditions = {str(name): value for name, value in given.items() if name not in (*FIELDS, *SUMMARIES)}
     row = Measurement(**{name: given[name] for name in FIELDS if name in given}, conditions=conditions)
     if not math.isclose(given.get("median", row.median), row.median):
         raise WorkbenchError(f"The median of {row.arm} is not that of its samples. Change those too, or drop them.")
@@ -116,7 +116,7 @@ def read_results(path: str | os.PathLike[str], origin: str = "measured") -> "Dat
     place = Path(path).expanduser()
     if place.suffix == ".csv" and place.is_file():  # the JSON files hold the same, with exact text and types
         place = place.with_suffix(".json") if place.with_suffix(".json").exists() else place.parent
-    runs, problems = read_runs([place])
+    runs, problems = read_runs([place], lambda file: not is_foreign(file) and is_current(file, place))
     if not runs:
         raise WorkbenchError(f"{problems[0]} Name a results file, or a folder that a run or a sweep wrote.")
     for problem in problems:
@@ -128,6 +128,6 @@ def read_results(path: str | os.PathLike[str], origin: str = "measured") -> "Dat
     for run, row in pairs:
         grid = {name: run.results.parameters.get(name) for name in varied}
         grid = {name: str(value) if isinstance(value, list | dict) else value for name, value in grid.items()}
-        record = row_record(row) | {"run": run.label} | {f"grid_{name}": value for name, value in grid.items()}
+        record = {"run": run.label} | row_record(row) | {f"grid_{name}": value for name, value in grid.items()}
         records.append(record)
-    return _frame(records, ["run", *columns, *(f"grid_{name}" for name in varied)])
+    return _frame(records, list(dict.fromkeys(["run", *columns, *(f"grid_{name}" for name in varied)])))

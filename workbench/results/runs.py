@@ -1,11 +1,15 @@
 """Find and read the results files under a folder, whichever command wrote it."""
 
+import csv
+import functools
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
+from workbench.files import Stamp, stamp_of
 from workbench.outputs import EARLIER
 from workbench.results.format import Results, read_file
 
@@ -37,13 +41,28 @@ def results_files(place: Path) -> list[Path]:
     return sorted(filter(counts, place.rglob("*.json")))
 
 
-def _is_trace(file: Path) -> bool:
-    """`engine.trace` writes JSON too, often into the same folder."""
+def is_foreign(file: Path) -> bool:
+    """Whether this is JSON of another kind, such as a trace or a reader's own table, and not damaged results."""
     try:
-        with file.open("rb") as opened:
-            return opened.read(14) == b'{"traceEvents"'
-    except OSError:
+        first, _ = json.JSONDecoder().raw_decode(file.read_text("utf-8-sig").lstrip())
+    except (OSError, ValueError, RecursionError):
         return False
+    return not (isinstance(first, dict) and first.keys() >= {"format", "rows"})
+
+
+def is_current(file: Path, place: Path) -> bool:
+    """Under a sweep, only finished points count, and of those the ones that its own table has."""
+    point = file.parent
+    if point.parent.name != POINTS or place.resolve() in (point, file):
+        return True
+    table = point.parent.parent / "results.csv"
+    return (point / DONE).exists() and (not table.exists() or point.name in _points_in(table, stamp_of([table])))
+
+
+@functools.lru_cache(maxsize=1)
+def _points_in(table: Path, _stamp: Stamp) -> set[str]:
+    with table.open(encoding="utf-8-sig", errors="replace", newline="") as opened:
+        return {line.get("point", "").lstrip("'") for line in csv.DictReader(opened)}
 
 
 def _reruns(file: Path) -> list[Path]:
@@ -54,8 +73,10 @@ def _reruns(file: Path) -> list[Path]:
     return sorted(done.parent / file.name for done in passes)
 
 
-def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """Every readable results file under `places`, and a message for each that is not."""
+def read_runs(
+    places: Sequence[Path], wanted: Callable[[Path], bool] = lambda file: not is_foreign(file)
+) -> tuple[list[Run], list[str]]:
+    """Every readable results file that is `wanted` under `places`, and a message for each that is not."""
     runs = []
     problems = []
 
@@ -72,7 +93,7 @@ def read_runs(places: Sequence[Path]) -> tuple[list[Run], list[str]]:
     on_one_drive = len({place.anchor for place in places}) == 1
     common = os.path.commonpath([place.parent for place in places]) if on_one_drive else None
     for place in places:
-        if not (files := [file for file in results_files(place) if not _is_trace(file)]):
+        if not (files := list(filter(wanted, results_files(place)))):
             problems.append(f"{place} holds no results file." if place.exists() else f"{place} does not exist.")
         found = read(files)
         lessons = [results.lesson for results in found.values()]

@@ -4,6 +4,7 @@ Timings vary by factors, not by amounts, so all the arithmetic here is on their 
 """
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -61,6 +62,9 @@ def times(value: float) -> str:
 
 def ratio_text(ratios: Sequence[float]) -> str:
     """The median with its interval, for a sentence."""
+    rounds = np.array(ratios, object)
+    if rounds.ndim != 1 or not len(rounds) or not all(isinstance(value, numbers.Real) for value in rounds):
+        raise WorkbenchError('ratio_text takes one ratio for each round, such as speedups["samples"].iloc[0].')
     median = times(float(np.median(ratios)))
     if (bounds := interval(ratios)) is None:
         return f"{median} (one round, so this run cannot tell it from 1×)"

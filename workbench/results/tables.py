@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,21 +54,30 @@ def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any
                 _spare_tables.remove(spare)
 
 
-def row_columns(rows: Iterable[Measurement]) -> list[str]:
+def _column(condition: str, taken: Collection[str]) -> str:
+    """`taken` are the columns that a larger table adds."""
+    return f"condition_{condition}" if condition in taken else condition
+
+
+def row_columns(rows: Iterable[Measurement], taken: Collection[str] = ()) -> list[str]:
     """The fixed columns, and then the conditions that a reader named."""
-    return [*FIELDS, *SUMMARIES, *dict.fromkeys(name for row in rows for name in row.conditions)]
+    return [*FIELDS, *SUMMARIES, *dict.fromkeys(_column(name, taken) for row in rows for name in row.conditions)]
 
 
-def row_record(row: Measurement) -> dict[str, Any]:
+def row_record(row: Measurement, taken: Collection[str] = ()) -> dict[str, Any]:
     """A row by its columns."""
     ci_low, ci_high = interval_of(row) or (None, None)
     summaries = {"median": row.median, "low": row.low, "high": row.high, "ci_low": ci_low, "ci_high": ci_high}
-    return {name: getattr(row, name) for name in FIELDS} | summaries | row.conditions
+    return (
+        {name: getattr(row, name) for name in FIELDS}
+        | summaries
+        | {_column(name, taken): value for name, value in row.conditions.items()}
+    )
 
 
-def csv_record(row: Measurement) -> dict[str, Any]:
+def csv_record(row: Measurement, taken: Collection[str] = ()) -> dict[str, Any]:
     """An arm that was not measured here says so, or a pivot table would average it with the one that was."""
-    return row_record(row) | {"arm": row.label, "samples": json.dumps(row.samples)}
+    return row_record(row, taken) | {"arm": row.label, "samples": json.dumps(row.samples)}
 
 
 def write_rows(path: Path, rows: Sequence[Measurement]) -> None:

@@ -35,7 +35,7 @@ def _grid_chart(subject: str, entries: list[Entry]) -> Figure:
     best, others = comparison.against_best(entries)
     rivals = [points[entry.run.label] for entry in others if entry.verdict not in (HIGHER, LOWER)]
     winner = points[best.run.label]
-    figure = grid_chart(list(points.values()), winner, finding(subject, winner, rivals))
+    figure = grid_chart(list(points.values()), winner, finding(subject, list(points.values()), winner, rivals))
     if len(best.quiet_rows or best.rows) > 1:
         figure.samples_are = "runs"  # type: ignore[attr-defined]
     style.caption(figure, " and ".join(dict.fromkeys(machine_text(entry.run.results.machine) for entry in entries)))
@@ -66,9 +66,17 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
         for kind in ("png", "svg"):
             write_bytes(folder / "charts" / f"{chart.stem}.{kind}", style.render(figure, kind))
     entries = [entry for group in groups.values() for entry in group]
-    columns = [*comparison.COLUMNS, *row_columns(entry.row for entry in entries), *comparison.INTERVAL_COLUMNS]
-    write_csv(folder / "comparison.csv", columns, (comparison.entry_record(e) | csv_record(e.row) for e in entries))
+    taken = comparison.COLUMNS + comparison.INTERVAL_COLUMNS
+    columns = [*comparison.COLUMNS, *row_columns((e.row for e in entries), taken), *comparison.INTERVAL_COLUMNS]
+    records = (comparison.entry_record(entry) | csv_record(entry.row, taken) for entry in entries)
+    write_csv(folder / "comparison.csv", columns, records)
     warnings = []
+    for group, own in groups.items():
+        if len({entry.run.label for entry in own if entry.run.coordinates}) > 1 and not any(e.baseline for e in own):
+            warnings.append(
+                f"No two points have the same arm and conditions in {group.experiment}, so they are not compared. "
+                "Give an arm the same name at every point."
+            )
     if disturbed := dict.fromkeys(entry.run.label for entry in entries if not entry.quiet_rows):
         warnings.append(f"Disturbed: other programs took CPU time during {'; '.join(disturbed)}.")
     template = TEMPLATES.get_template("comparison.html")
@@ -80,7 +88,7 @@ def compare_folders(places: Sequence[Path], folder: Path) -> Comparison:
     """A file that cannot be read is named, and the others are still compared."""
     if folder.resolve() in [place.resolve() for place in places]:
         raise WorkbenchError(f"{folder} is one of the folders to compare. Name another for the output with -o.")
-    runs, problems = read_runs(places)
+    runs, problems = read_runs(places, wanted=lambda _: True)
     for problem in problems:
         announce(f"warning: {problem}")
     if not runs:

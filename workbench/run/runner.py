@@ -9,6 +9,7 @@ from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce, write_text
 from workbench.outputs import EARLIER
 from workbench.results.format import Results, read_file
+from workbench.results.runs import is_foreign
 from workbench.results.tables import write_rows
 from workbench.run import report
 from workbench.run.execute import execute
@@ -21,7 +22,11 @@ OWN_NAMES = [INDEX, ALL_ROWS, *report.PAGES.values()]
 
 
 def _results_in(folder: Path) -> list[Results]:
-    return [read_file(file) for file in sorted(folder.glob("*.json")) if file.with_suffix(".csv").exists()]
+    return [
+        read_file(file)
+        for file in sorted(folder.glob("*.json"))
+        if file.with_suffix(".csv").exists() and not is_foreign(file)
+    ]
 
 
 def _page(folder: Path, lesson: str) -> Path:

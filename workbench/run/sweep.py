@@ -10,7 +10,7 @@ from workbench.errors import real_number, whole_number
 from workbench.files import announce, move, write_bytes, write_text
 from workbench.outputs import check_inputs_are_safe
 from workbench.results.comparison import needs_rerun
-from workbench.results.runs import DONE, POINTS, RERUNS, Run, read_runs
+from workbench.results.runs import DONE, POINTS, RERUNS, Run, is_foreign, read_runs, results_files
 from workbench.results.tables import csv_record, row_columns, write_csv
 from workbench.run import compare
 from workbench.run.folder import locked, make_room
@@ -24,14 +24,17 @@ MOST_PASSES = 100
 def _store(folder: Path, result: PointResult) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # what a failed or killed try of this same point left
     for name, content in result.files.items():
-        write_bytes(folder / Path(name).name, content)
+        if (folder / name).resolve().is_relative_to(folder.resolve()):  # the name comes from a worker
+            write_bytes(folder / name, content)
     if not result.failure:
         write_text(folder / DONE, "")
 
 
 def _is_done(folder: Path) -> bool:
     """A results file that has been damaged since is made again."""
-    return (folder / DONE).exists() and not (any(folder.glob("*.json")) and read_runs([folder])[1])
+    return (folder / DONE).exists() and not any(
+        read_runs([file])[1] for file in results_files(folder) if not is_foreign(file)
+    )
 
 
 def _adopt(point: Point, folder: Path) -> None:
@@ -59,12 +62,13 @@ def _runs(points: Sequence[Point], folder: Path) -> list[tuple[Point, Run]]:
 
 def _summarise(points: Sequence[Point], failures: list[str], folder: Path) -> compare.Comparison:
     runs = _runs(points, folder)
+    grid = dict.fromkeys(f"grid_{name}" for point in points for name in point.coordinates)
+    taken = ["point", *grid]
     records = []
     for point, run in runs:
         place = {"point": point.name} | {f"grid_{name}": value for name, value in point.coordinates.items()}
-        records += [place | csv_record(row) for row in run.results.rows]
-    grid = dict.fromkeys(f"grid_{name}" for point in points for name in point.coordinates)
-    columns = ["point", *grid, *row_columns(row for _, run in runs for row in run.results.rows)]
+        records += [place | csv_record(row, taken) for row in run.results.rows]
+    columns = [*taken, *row_columns((row for _, run in runs for row in run.results.rows), taken)]
     write_csv(folder / "results.csv", columns, records)
     recorded = {point.name for point, run in runs if run.results.rows}
     silent = dict.fromkeys(p.lesson for p in points if p.name not in recorded and _is_done(folder / POINTS / p.name))

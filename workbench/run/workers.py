@@ -28,7 +28,10 @@ def run_point(point: Point, timeout: float, **options: Any) -> PointResult:
         folder = Path(scratch, "out")
         write_text(notebook, point.notebook)
         failure = run_lesson(notebook, point.parameters, folder, timeout, **options).failure
-        return PointResult(failure, {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()})
+        return PointResult(
+            failure,
+            {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()},
+        )
 
 
 def run_here(points: Sequence[Point], timeout: float) -> Iterator[tuple[Point, PointResult]]:

@@ -29,11 +29,18 @@ def _label(coordinates: dict[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in coordinates.items())
 
 
-def finding(subject: str, best: GridPoint, rivals: Sequence[GridPoint]) -> str:
+def _value(point: GridPoint) -> str:
+    return f"{number(point.row.median)} {point.row.unit}".rstrip()
+
+
+def finding(subject: str, points: Sequence[GridPoint], best: GridPoint, rivals: Sequence[GridPoint]) -> str:
     """`rivals` are the points that the best cannot be told from."""
-    value = f"{number(best.row.median)} {best.row.unit}".rstrip()
-    if not is_timing(best.row):  # whether less is better is the reader's to know
-        return f"{subject}: lowest with {best.label} ({value})"
+    value = _value(best)
+    if not is_timing(best.row):  # which way is better is the reader's to know
+        highest = max(points, key=lambda point: point.row.median)
+        if highest.row.median == best.row.median:
+            return f"{subject}: {value} at every point"
+        return f"{subject}: lowest with {best.label} ({value}), highest with {highest.label} ({_value(highest)})"
     if not rivals:
         return f"{subject}: the winner is {best.label} ({value})"
     others = (
@@ -53,8 +60,8 @@ def grid_chart(points: Sequence[GridPoint], best: GridPoint, title: str) -> Figu
     def placed(point: GridPoint) -> Measurement:
         value: Any = from_text(point.coordinates[x]) if numeric else point.coordinates[x]
         line = _label({name: point.coordinates[name][-24:] for name in varied if name != x})
-        return replace(point.row, arm=line or point.row.arm, conditions={"grid": value})
+        return replace(point.row, arm=line or best.row.metric, conditions={"grid": value})
 
-    figure = lines(list(map(placed, points)), "grid", title, marked=[placed(best)])
+    figure = lines(list(map(placed, points)), "grid", title, marked=[placed(best)] if is_timing(best.row) else [])
     figure.axes[0].set_xlabel(AXIS_LABELS.get(x, x))
     return figure
