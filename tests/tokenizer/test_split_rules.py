@@ -60,5 +60,5 @@ def test_a_missing_pre_tokenizer_warns(odd_file, tmp_path):
 
 def test_sentencepiece_ids_match_llama_cpp():
     if not (path := VOCABULARIES / "ggml-vocab-llama-spm.gguf").exists():
-        pytest.skip(f"needs llama.cpp's {path.name} in ../shared/vocab")
+        pytest.skip(f"needs llama.cpp's {path.name} in WORKBENCH_VOCABULARIES")
     assert_same_ids(path)

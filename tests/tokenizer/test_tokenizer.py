@@ -10,7 +10,7 @@ from workbench.tokenizer import spm
 def test_llama_cpp_vocabulary_cases(name):
     path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
     if not path.exists():
-        pytest.skip(f"needs llama.cpp's {path.name} in ../shared/vocab")
+        pytest.skip(f"needs llama.cpp's {path.name} in WORKBENCH_VOCABULARIES")
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [
         [int(token) for token in line.split()] for line in path.with_suffix(".gguf.out").read_text().splitlines()

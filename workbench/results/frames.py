@@ -17,6 +17,8 @@ from workbench.results.tables import row_columns, row_record
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+COUNTS = ("threads", "batch_size", "prompt_tokens", "generated_tokens", "depth")
+
 Data = Any  # a frame, one line of a frame, or a list of measurements
 
 
@@ -27,8 +29,9 @@ def _frame(records: list[dict[str, Any]], columns: list[str]) -> "DataFrame":
         values = [record.get(name) for record in records]
         if name in SUMMARIES:
             return pandas.Series(values, dtype=float)
-        has_gaps = {type(value) for value in values} == {int, type(None)}  # pandas would make floats of the others
-        return pandas.Series(values, dtype="Int64" if has_gaps else None)
+        kinds = {type(value) for value in values}
+        has_gaps = kinds == {int, type(None)} or (kinds == {type(None)} and name in COUNTS)
+        return pandas.Series(values, dtype="Int64" if has_gaps else None)  # pandas would make floats of the counts
 
     return pandas.DataFrame({name: column(name) for name in columns})
 
