@@ -42,12 +42,11 @@ def densest(function, *arguments):
 
 f32, f16, cells = array("f4"), array("u2"), np.zeros(1, "i4")
 x = (f32, array("i1" if target.group == 4 else "i2"), f32, array("i4"))
-out = (f32, f32, 0)
 print(
     json.dumps(
         {
-            "float": densest(matmul.float_tile(*target.float_tile), (f16, f16, f32), x, out, 0, 0, 0, 0, 0.0),
-            "q8": densest(matmul.q8_tile(*target.q8_tile), (array("i1"), f16, f32), x, out, 0, 0, 0, 0, 0.0),
+            "float": densest(matmul.float_tile(*target.float_tile), (f16, f16, f32), x, f32, 0, 0, 0, 0, 0.0),
+            "q8": densest(matmul.q8_tile(*target.q8_tile), (array("i1"), f16, f32), x, f32, 0, 0, 0, 0, 0.0),
             "score": densest(attention.score, f32, 0, 0, f32, 0, f32),
             "accumulate_values": densest(attention.accumulate_values, f32, f16, f16, 0, 0, cells, f32, f32, 0),
         }

@@ -82,7 +82,7 @@ def test_attention(heads, kv_heads, size):
 def test_every_float16_is_read_and_written_exactly():
     float16s = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     matrix = Packer()(from_floats("w", np.zeros((1 << 16, 1))).converted(WEIGHT_TYPES["f16"]))
-    matrix.parts[0][1].arrays[0].reshape(-1)[:] = float16s.view(np.uint16)
+    matrix.arrays[0].reshape(-1)[:] = float16s.view(np.uint16)
     ops = operations(1, 1)
     read = ops.to_numpy(ops.matmul(ops.from_numpy(np.ones((1, 1))), matrix))[0]
     assert np.array_equal(read, float16s.astype(np.float32), equal_nan=True)

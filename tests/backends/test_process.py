@@ -54,7 +54,7 @@ def test_engines_share_one_copy_of_the_weights():
     model = wb.load()
     a, b = (wb.Engine(model, context=1)._backend.weights for _ in range(2))
     assert a is b and a.output is a.embedding
-    assert a.output.parts[0][1].arrays[0].nbytes == model.weights.output.nbytes
+    assert a.output.arrays[0].nbytes == model.weights.output.nbytes
 
 
 def test_importing_is_light():

@@ -36,7 +36,7 @@ def matmul_ladder(rows: int, outputs: int, inputs: int, threads: int | None, see
     pack = packing.Packer()
     floats = pack(from_floats("weights", weights))
     integers = pack(from_floats("weights", weights).converted(Type.Q8_0))
-    panels = floats.parts[0][1].arrays[0]
+    panels = floats.arrays[0]
 
     def rung(name: str, count: int, kernel: Callable[[], Any]) -> Arm:
         return kernel_arm(name, count, 2 * rows * weights.size, "GFLOP/s", lambda: (kernel() or out).values)

@@ -25,6 +25,7 @@ def forward(ops: Operations, weights: Weights[Any]) -> Any:
         # The feed-forward part: each row alone.
         gate_up = ops.norm_matmul(x, layer.ffn_norm, layer.gate_up)  # (rows, 2 × ffn_width)
         x = ops.swiglu_matmul_add(gate_up, layer.down, x)
+        del qkv, attended, gate_up  # the next layer can use their memory
 
     x = ops.wanted_rows(x)
     if x is None:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,25 +51,33 @@ class Activations:
         return self.padded[: self.rows, : self.width]
 
 
+class _Slot:
+    """An array, and a weak reference to the activations that had it last."""
+
+    def __init__(self) -> None:
+        self.array: Floats = np.empty((0, 0), np.float32)
+        self.user: Callable[[], Activations | None] = lambda: None
+
+
 class Buffers:
     """One engine's arrays. Their size follows that of the steps, never that of the prompt."""
 
     def __init__(self) -> None:
-        # By width: each array, with a weak reference to the activations that had it last.
-        self._arrays: defaultdict[int, list[tuple[Floats, weakref.ref[Activations]]]] = defaultdict(list)
+        self._slots: defaultdict[int, list[_Slot]] = defaultdict(list)  # by width
         self._matmul_inputs: dict[int, tuple[NDArray[Any], ...]] = {}
 
     def take(self, rows: int, width: int) -> Activations:
-        arrays = self._arrays[width]
-        array = None
-        for place, (_, user) in enumerate(arrays):
-            if user() is None:
-                array = arrays.pop(place)[0]
+        """The first array that is free, so that the same few stay in the CPU's cache."""
+        slots = self._slots[width]
+        for slot in slots:
+            if slot.user() is None:
                 break
-        if array is None or len(array) < rows:
-            array = aligned_zeros((rows, padded(width)), np.float32)
-        taken = Activations(array, rows, width)
-        arrays.append((array, weakref.ref(taken)))
+        else:
+            slots.append(slot := _Slot())
+        if len(slot.array) < rows:
+            slot.array = aligned_zeros((rows, padded(width)), np.float32)
+        taken = Activations(slot.array, rows, width)
+        slot.user = weakref.ref(taken)
         return taken
 
     def matmul_input(self, rows: int, width: int) -> tuple[NDArray[Any], ...]:
@@ -85,6 +94,6 @@ class Buffers:
     def trim(self, rows: int) -> None:
         """After a step of `rows` rows, free what is too large to keep."""
         most = max(KEPT_ROWS, 4 * rows)
-        for arrays in self._arrays.values():
-            arrays[:] = [(array, user) for array, user in arrays if len(array) <= most and array.nbytes <= KEPT_BYTES]
+        for slots in self._slots.values():
+            slots[:] = [slot for slot in slots if len(slot.array) <= most and slot.array.nbytes <= KEPT_BYTES]
         self._matmul_inputs = {width: kept for width, kept in self._matmul_inputs.items() if len(kept[0]) <= most}

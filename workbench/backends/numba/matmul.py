@@ -43,12 +43,17 @@ def _named(function: Any, *constants: int) -> Any:
 
 @inlined
 def write_sum(out: Any, row: int, panel: int, total: Any, bias: Any, add: float) -> None:
-    """With an `add` other than 0, what is written is residual + add × the sum."""
-    result, residual, first_output = out
-    column = first_output + panel * LANES
+    """With an `add` other than 0, the result is multiplied by it and added to what `out` holds."""
     if len(bias):
         total = total + load(bias, 0, panel * LANES)
-    store(result, row, column, fma(total, splat(add), load(residual, row, column)) if add else total)
+    store(out, row, panel * LANES, fma(total, splat(add), load(out, row, panel * LANES)) if add else total)
+
+
+@helper
+def copy_rows(source: Any, out: Any, first: int, stop: int, panels: int) -> None:
+    for row in range(first, stop):
+        for panel in range(panels):
+            store(out, row, panel * LANES, load(source, row, panel * LANES))
 
 
 def float_tile(height: int, width: int, panels_ahead: int = 0, ahead: int = 0) -> Any:
@@ -162,8 +167,7 @@ def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
         eps: float,
         x: Any,
         weights: Any,
-        result: Any,
-        first_output: int,
+        out: Any,
         rows: int,
         residual: Any,
         add: float,
@@ -171,19 +175,22 @@ def _matmul(make_tile: Callable[..., Any], shape: Tile, quantised: bool) -> Any:
     ) -> None:
         """Prepare `source` into the scratch arrays `x`, then give each thread a share of the panels.
 
-        The last panel is written whole, so the parts of a fused matrix must run in order.
+        With an `add` other than 0, `out` becomes residual + add × the product.
         """
         panels = weights[0].shape[0]
         inputs = weights[0].shape[1] // LANES
+        residual_panels = panels if add else 0
         if rows <= FEW_ROWS:
             prepare(pre_op, source, norm, eps, x, 0, rows, inputs)
+            copy_rows(residual, out, 0, rows, residual_panels)
         else:
             for t in prange(threads):
-                thread = int64(t)
-                prepare(pre_op, source, norm, eps, x, rows * thread // threads, rows * (thread + 1) // threads, inputs)
+                first = rows * int64(t) // threads
+                stop = rows * (int64(t) + 1) // threads
+                prepare(pre_op, source, norm, eps, x, first, stop, inputs)
+                copy_rows(residual, out, first, stop, residual_panels)
         for t in prange(threads):
             thread = int64(t)
-            out = (result, residual, first_output)
             multiply(weights, x, out, rows, panels * thread // threads, panels * (thread + 1) // threads, add)
 
     matmul.__qualname__ = f"matmul_{make_tile.__name__}"

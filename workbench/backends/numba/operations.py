@@ -100,16 +100,19 @@ class NumbaOperations(Operations):
         self, pre_op: int, x: Activations, weight: Floats, matrix: Matrix, residual: Activations | None
     ) -> Activations:
         """One kernel call prepares the rows, multiplies, and adds the residual if there is one."""
+        if matrix.parts:
+            products = [self._fused(pre_op, x, weight, part, None) for part in matrix.parts]
+            whole = self.from_numpy(np.hstack([product.values for product in products]))
+            return whole if residual is None else self.add(residual, whole, self.config.residual_scale)
         rows = x.rows
         out = self.buffers.take(rows, matrix.outputs)
         scratch = self.buffers.matmul_input(rows, matrix.inputs)
         eps = self.config.norm_eps
         added = out.padded if residual is None else residual.padded
         scale = 0.0 if residual is None else self.config.residual_scale
-        for first, part in matrix.parts:
-            part.kernel(
-                pre_op, x.padded, weight, eps, scratch, part.arrays, out.padded, first, rows, added, scale, self.threads
-            )
+        matrix.kernel(
+            pre_op, x.padded, weight, eps, scratch, matrix.arrays, out.padded, rows, added, scale, self.threads
+        )
         return out
 
     def norm_heads(self, qkv: Activations, weight: Floats) -> Activations:

@@ -6,7 +6,7 @@ the batch, tile or thread count. That is why the logits are the same to the last
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -26,14 +26,19 @@ NO_SCALES = np.zeros((0, 0), np.uint16)
 Allocate = Callable[[int, int, DTypeLike], NDArray[Any]]  # (panels, items in a panel, their type)
 
 
-class Panels(Protocol):
-    """(outputs, inputs) weights of one format, as wide as they were in the file."""
+class Matrix:
+    """(outputs, inputs) weights. A subclass for each format holds them as wide as they were in the file."""
 
     kernel: Any  # the matmul that reads them
     arrays: tuple[NDArray[Any], NDArray[np.uint16], Floats]  # values, scales and bias, as the kernel takes them
 
+    def __init__(self, tensor: Tensor) -> None:
+        self.outputs, self.inputs = tensor.shape
+        self.parts: list[Matrix] = []  # a fused matrix whose types differ has these, in place of a kernel and arrays
+
     def rows(self, indices: Ints) -> Floats:
         """Some rows, unpacked. This lets a tied model keep its embedding table only once."""
+        raise NotImplementedError("A table is never fused.")
 
 
 def _vector(tensor: Tensor | None) -> Floats:
@@ -50,10 +55,11 @@ def _fill_panels(panels: NDArray[Any], first_row: int, rows: NDArray[Any]) -> No
     panels[first_row // LANES :][: len(source)].view(rows.dtype).reshape(source.shape)[...] = source
 
 
-class FloatPanels:
+class FloatPanels(Matrix):
     """Values are [panel][input][lane]."""
 
     def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
+        super().__init__(tensor)
         values = allocate(-(-tensor.rows // LANES), tensor.shape[1] * LANES, FLOAT_DTYPES[tensor.kind])
         for first_row, raw in tensor.chunks(LANES):
             _fill_panels(values, first_row, raw.view(values.dtype))
@@ -68,10 +74,11 @@ class FloatPanels:
         return to_floats(np.ascontiguousarray(raw).view(np.uint8), self._kind)
 
 
-class Q8Panels:
+class Q8Panels(Matrix):
     """Values are int8 [panel][input / GROUP][lane][GROUP], and scales float16 [panel][block][lane]."""
 
     def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
+        super().__init__(tensor)
         panels = -(-tensor.rows // LANES)
         values = allocate(panels, tensor.shape[1] * LANES, np.int8)
         scales = allocate(panels, tensor.shape[1] // Q8_BLOCK * LANES, np.uint16)
@@ -93,29 +100,12 @@ class Q8Panels:
         return blocks.reshape(len(indices), -1)
 
 
-PANELS: dict[Type, Callable[[Tensor, Allocate], Panels]] = {
+PANELS: dict[Type, Callable[[Tensor, Allocate], Matrix]] = {
     Type.F32: FloatPanels,
     Type.F16: FloatPanels,
     Type.BF16: FloatPanels,
     Type.Q8_0: Q8Panels,
 }
-
-
-class Matrix:
-    """A fused matrix has a part for each run of rows of one type. Any other has one part."""
-
-    def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
-        self.outputs, self.inputs = tensor.shape
-        self.parts: list[tuple[int, Panels]] = []  # each with its first output
-        first_output = 0
-        for part in tensor.parts or [tensor]:
-            self.parts.append((first_output, PANELS[part.kind](part, allocate)))
-            first_output += part.rows
-
-    def rows(self, indices: Ints) -> Floats:
-        """Of a table, which is never fused."""
-        ((_, panels),) = self.parts
-        return panels.rows(indices)
 
 
 class Packer:
@@ -134,4 +124,10 @@ class Packer:
 
     def __call__(self, tensor: Tensor) -> Any:
         """A `Matrix`, or for a vector one padded row of floats."""
-        return _vector(tensor) if len(tensor.shape) == 1 else Matrix(tensor, self._allocate)
+        if len(tensor.shape) == 1:
+            return _vector(tensor)
+        if not tensor.parts:
+            return PANELS[tensor.kind](tensor, self._allocate)
+        mixed = Matrix(tensor)
+        mixed.parts = list(map(self, tensor.parts))
+        return mixed
