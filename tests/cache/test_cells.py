@@ -71,7 +71,7 @@ def test_an_interrupt_waits_for_the_end_of_an_operation(monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     cells = wb.Cells(4)
     cells.add(0, 0, 10)
-    monkeypatch.setattr(cells, "_turn", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(cells, "turn_keys", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         cells.seq_add(0, 0, -1, 2)
     assert cells.prev_tokens(0, 3, 2) == [-1, 10]
