@@ -61,7 +61,8 @@ def test_running_the_setup_again_keeps_the_results(tmp_path, setup):
 
 def test_ordinary_changes_to_a_parameter_raise_no_alarm(tmp_path):
     cells = [SETUP, "run.record('a', 1)", "for size in (1, 2): run.record('b', 1, size=size)", "size = size * 2"]
-    cells += ["other = 1", "other = 2", "%time run.record('c', other)", SETUP, "run.record('d', 1)"]
+    cells += ["other = 1", "other = 2", "%time run.record('c', other)", SETUP]
+    cells += ["lab.Experiment('second', output_dir).size('size', 5, 5)", "run.record('d', 1)"]
     assert not any(errors_of(tmp_path, "size = 8\noutput_dir = 'results'", *cells))
     assert wb.read_results(tmp_path / "results")["metric"].tolist() == ["a", "b", "b", "c", "d"]
 

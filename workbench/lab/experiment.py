@@ -72,7 +72,6 @@ class Experiment:
             raise WorkbenchError(f"quick must be True or False, not {quick!r}.")
         whole_number("repeats", repeats, 1, MOST_REPEATS)
         self._state = notebook_state()
-        self._has_kept = False
         self._versions = self._state.versions if self._state else frozenset()
         self.store = self._open_store(self._state.parameters if self._state else {}, repeats)
         self.repeats = self.size("repeats", repeats, quick=QUICK_REPEATS)
@@ -90,6 +89,9 @@ class Experiment:
         """A size parameter. Unless the caller set it, `own` takes its place, or a quick run shrinks it to `quick`."""
         size = whole_number(name, value, low)
         if own is not None and name not in self.set_by_caller:
+            if self._state:
+                self._state.settle(self.name, name, own)
+                self._versions = self._state.versions
             return self._settle(name, size, whole_number(name, own, low), "To fit your prompt_file")
         return self._settle(name, size, min(size, quick) if self._shrinks(name) else size)
 
@@ -110,9 +112,6 @@ class Experiment:
         if used != asked:
             print(f"{reason}, {name} is {used} and not {asked}.")
         self.store.results.parameters[name] = used
-        if self._state and not self._has_kept:  # still setting up
-            self._state.settle(name, used)
-            self._versions = self._state.versions
         return used
 
     def measure(self, experiment: str, arms: Arms, **options: Any) -> DataFrame:
@@ -155,7 +154,6 @@ class Experiment:
         """The same without frames. With `whole`, they replace all that the experiment held."""
         self.check_current()
         kept = [replace(row, lesson=self.name, experiment=experiment) for row in rows]
-        self._has_kept = True
         self.store.add_rows(kept, experiment if whole else None)
         return kept
 

@@ -74,7 +74,7 @@ class NotebookState:
         self.parameters: dict[str, Any] = {}
         self._namespace = namespace
         self._changes: Counter[str] = Counter()
-        self._settled: dict[str, Any] = {}  # what a setup cell made of each size
+        self._settled: dict[tuple[str, str], int] = {}  # by (experiment, parameter): a size from a prompt file
         self._made_from: dict[str, Versions] = {}  # by variable
         self._running = ""  # the source of the cell
         self._setting: dict[str, ast.expr] = {}  # the parameters that it sets
@@ -120,10 +120,10 @@ class NotebookState:
         self._running = ""
         self._setting = {}
 
-    def settle(self, name: str, value: Any) -> None:
+    def settle(self, experiment: str, name: str, value: int) -> None:
         """A size can change while its parameter does not, as when the prompt file grows."""
-        self._changes[name] += self._settled.get(name, value) != value
-        self._settled[name] = value
+        self._changes[name] += self._settled.get((experiment, name), value) != value
+        self._settled[experiment, name] = value
 
     def _changed_since(self, versions: Versions) -> str:
         return ", ".join(sorted({name for name, version in versions if version != self._changes[name]}))
