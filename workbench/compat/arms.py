@@ -9,6 +9,7 @@ from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.measure import engine_arms
 from workbench.measure.engine_arms import conditions, decode_greedily
 from workbench.measure.machine import LoadWatch
+from workbench.measure.turns import take_turns
 
 __all__ = ["conditions", "decode_greedily"]
 
@@ -27,7 +28,7 @@ def timeline_rows(engine: Engine, prompt_tokens: int, arrivals: Callable[[], lis
     """One row per generated token, from a function that gives the second at which each arrived."""
     arrivals()
     watch = LoadWatch(engine.threads)
-    runs = [arrivals() for _ in range(repeats)]
+    (runs,) = take_turns([arrivals], repeats)
     disturbed = watch.disturbed()
     return [
         Row(

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.engine.prefill import MODES
 from workbench.engine.runner import ModelRunner
 from workbench.engine.sampling_params import SamplingParams
-from workbench.engine.speculation import MOST_GUESSES, accept, guess
+from workbench.engine.speculation import accept, guess
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError
 
@@ -41,7 +41,7 @@ class Sequence:
         return self.params.sample(logits, self.random)
 
 
-def advance(runner: ModelRunner, plan: Iterable[tuple[Sequence, int]], spare_rows: int = MOST_GUESSES) -> list[int]:
+def advance(runner: ModelRunner, plan: Iterable[tuple[Sequence, int]], spare_rows: int) -> list[int]:
     """Run one step, in which each sequence gets so many rows. Guesses may take `spare_rows` more.
 
     Returns the rows that each really had. If the step fails, neither the cache nor a sequence has changed.

@@ -11,6 +11,7 @@ from workbench.files import announce, write_bytes, write_text
 from workbench.lab.drawing import style
 from workbench.lab.drawing.grid import GridPoint, finding, grid_chart
 from workbench.lab.drawing.overlay import overlay
+from workbench.lab.store import IMAGE_KINDS
 from workbench.measure.machine import machine_text
 from workbench.results import comparison
 from workbench.results.comparison import HIGHER, LOWER, Entry, Group
@@ -63,7 +64,7 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
         chart = Chart(f"{len(charts) + 1:02}", style.title_of(figure))  # no name from a handed-in file is a path
         charts.append(chart)
         findings += [chart.title] if names_winner else []
-        for kind in ("png", "svg"):
+        for kind in IMAGE_KINDS:
             write_bytes(folder / "charts" / f"{chart.stem}.{kind}", style.render(figure, kind))
     entries = [entry for group in groups.values() for entry in group]
     taken = comparison.COLUMNS + comparison.INTERVAL_COLUMNS
