@@ -7,40 +7,17 @@ measurements under the new size.
 import ast
 import builtins
 import re
-import symtable
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from IPython import get_ipython
-from IPython.core.inputtransformer2 import TransformerManager
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
+from workbench.lab.cell_code import python_or_nothing, reads_and_writes
 from workbench.lab.parameters import INJECTED, assignments
 
 Versions = frozenset[tuple[str, int]]  # parameters, each with the number of times that it had changed
-
-
-class _WithoutMagics(ast.NodeTransformer):
-    """IPython turns `%%time` and its like into a call with the code as text. This puts the code back."""
-
-    def visit_Expr(self, node: ast.Expr) -> Any:
-        match node.value:
-            case ast.Call(
-                func=ast.Attribute(attr="run_cell_magic" | "run_line_magic"),
-                args=[ast.Constant("time" | "capture" | "prun"), *_, ast.Constant(str(code))],
-            ):
-                return ast.parse(_python(code)).body or ast.Pass()
-        return node
-
-
-def _python(source: str) -> str:
-    """A cell as plain Python, or nothing if it is none."""
-    try:
-        return ast.unparse(_WithoutMagics().visit(ast.parse(TransformerManager().transform_cell(source))))
-    except (SyntaxError, ValueError):
-        return ""
 
 
 def _is_constant(value: ast.expr) -> bool:
@@ -49,22 +26,6 @@ def _is_constant(value: ast.expr) -> bool:
 
 def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and repr(a) == repr(b))
-
-
-def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
-    for symbol in table.get_symbols():
-        if symbol.is_referenced() and symbol.is_global():
-            yield symbol.get_name()
-    for child in table.get_children():
-        yield from _globals_read(child)
-
-
-def _reads_and_writes(source: str) -> tuple[set[str], set[str]]:
-    try:
-        table = symtable.symtable(source, "<cell>", "exec")
-    except SyntaxError:
-        return set(), set()
-    return set(_globals_read(table)), {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned()}
 
 
 class NotebookState:
@@ -85,7 +46,7 @@ class NotebookState:
         return frozenset((name, self._changes[name]) for name in self.parameters)
 
     def start_cell(self, source: str) -> None:
-        self._running = _python(source)
+        self._running = python_or_nothing(source)
         assigned = assignments(self._running)
         known = {name: value for name, value in assigned.items() if name in self.parameters and _is_constant(value)}
         sets_folder = "output_dir" in assigned and _is_constant(assigned["output_dir"])
@@ -110,7 +71,7 @@ class NotebookState:
                     _same(value, self.parameters[name]) and _same(value, self._held.get(name, value))
                 )
             self.parameters[name] = value
-        reads, writes = _reads_and_writes(self._running)
+        reads, writes = reads_and_writes(self._running)
         made_from = frozenset((name, self._changes[name]) for name in reads & self.parameters.keys())
         made_from = made_from.union(*(self._made_from.get(name, ()) for name in reads - writes))
         for name in writes - self._setting.keys():  # a cell that failed may have left the old value
@@ -134,7 +95,7 @@ class NotebookState:
             raise WorkbenchError(
                 f"The parameters have been set anew ({changed}). Run the setup cell again, and the cells after it."
             )
-        reads, writes = _reads_and_writes(self._running)
+        reads, writes = reads_and_writes(self._running)
         for name in sorted(reads - writes):
             if changed := self._changed_since(self._made_from.get(name, frozenset())):
                 raise WorkbenchError(
