@@ -2,7 +2,7 @@
 
 from workbench.compat.lesson import Lesson
 from workbench.lab import playground
-from workbench.lab.playground import Lane, draw, first_token_rows
+from workbench.lab.race import Lane, draw, first_token_rows
 
 __all__ = ["Lane", "draw", "first_token_rows"]
 

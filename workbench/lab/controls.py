@@ -1,6 +1,7 @@
 """Live controls. The function behind one first runs in its cell, so a headless run tests it too."""
 
 from collections.abc import Callable
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,6 +14,8 @@ from workbench.lab.drawing import style
 from workbench.measure.machine import describe_machine, machine_text
 
 LIVE_DPI = 100
+WIDGET = "application/vnd.jupyter.widget-view+json"
+NOT_LIVE = "Run the cells to use this control."
 _shown: dict[str, list[Any]] = {}  # a panel's widgets, by its function's name
 
 
@@ -54,6 +57,10 @@ class View:
             self.html.value = (views.notice(content) if isinstance(content, str) else content).data
         self.image.layout.display = None if isinstance(content, Figure) else "none"
 
+    def clear(self) -> None:
+        self.html.value = ""
+        self.image.layout.display = "none"
+
     def attempt(self, work: Callable[[], None]) -> None:
         """Run a callback. Jupyter would hide its error in the log console, so it is shown here."""
         self.status.value = "<i>Working…</i>"
@@ -76,11 +83,17 @@ def _close(widget: Any) -> None:
     widget.close()
 
 
+class _Panel(widgets.VBox):
+    def __repr__(self) -> str:
+        """What a viewer without widgets shows."""
+        return NOT_LIVE
+
+
 def present(name: str, parts: list[Any]) -> None:
     """Display widgets, and free those of the last run of the same cell: ipywidgets keeps every one alive."""
     for widget in _shown.pop(name, []):
         _close(widget)
-    _shown[name] = [widgets.VBox(parts)]
+    _shown[name] = [_Panel(parts)]
     display(*_shown[name])
 
 
@@ -90,11 +103,19 @@ def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls:
     parts = list(controls.values())
 
     def update() -> None:
-        view.show(draw(**{name: control.value for name, control in controls.items()}))
+        try:
+            view.show(draw(**{name: control.value for name, control in controls.items()}))
+        except BaseException:
+            view.clear()  # it is of other settings
+            raise
 
     if button:
         parts.append(widgets.Button(description=button, button_style="primary", layout={"width": "14em"}))
         parts[-1].on_click(lambda _: view.attempt(update))
+        for control in controls.values():
+            control.observe(
+                lambda _: setattr(view.status, "value", f"<i>Changed: press {escape(button)}.</i>"), "value"
+            )
     else:
         for control in parts:
             control.observe(lambda _: view.attempt(update), "value")
@@ -109,8 +130,10 @@ def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable
     row = []
 
     def act(action: Callable[..., object]) -> None:
-        action(**{name: control.value for name, control in controls.items()})
-        view.show(draw())
+        try:
+            action(**{name: control.value for name, control in controls.items()})
+        finally:
+            view.show(draw())
 
     for label, action in actions.items():
         row.append(widgets.Button(description=label, layout={"width": "auto"}))

@@ -1,10 +1,9 @@
-"""The playground's race: two configurations answer one prompt, in turn, while a panel shows each step."""
+"""The playground's panel: its controls, and the thread that races."""
 
 import threading
-import time
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from html import escape
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,117 +12,33 @@ from pandas import DataFrame
 
 from workbench.backends.factory import BACKENDS
 from workbench.engine.engine import Engine
-from workbench.engine.generate import Generation
 from workbench.engine.prefill import MODES
-from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError
 from workbench.lab import colab, controls, guard, views
-from workbench.lab.drawing import style
 from workbench.lab.models import load_once
-from workbench.measure.engine_arms import conditions
-from workbench.measure.machine import LoadWatch
-from workbench.results.format import Measurement
+from workbench.lab.race import REDRAW_SECONDS, Lane, draw, first_token_rows, run_lane, tell_apart
 from workbench.results.frames import to_frame
 
-REDRAW_SECONDS = 0.15
+LONG_PROMPT = 1000  # tokens
+MOST_CHARACTERS = 1_000_000
 
 
-@dataclass
-class Lane:
-    """One configuration, and how far it has come. Its clock runs only during its own steps."""
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """In a thread that nobody has to wait for, not even a kernel that shuts down."""
+    future: Future[Any] = Future()
 
-    model: str
-    backend: str
-    mode: str
-    batch_size: int
-    state: str = "waiting"
-    text: str = ""
-    cells: str = ""
-    steps: list[tuple[str, float]] = field(default_factory=list)  # (phase, seconds)
-    first_token: float | None = None
-    disturbed: bool = False
-    conditions: dict[str, Any] = field(default_factory=dict)
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
 
-    @property
-    def name(self) -> str:
-        return f"{self.backend}, {self.mode}" + (f" by {self.batch_size}" if self.mode == "batched" else "")
-
-    @property
-    def seconds(self) -> float:
-        return sum(seconds for _, seconds in self.steps)
-
-
-def run_lane(
-    lane: Lane, engine: Engine, ids: list[int], tokens: int, stop: threading.Event, changed: Callable[[], None]
-) -> None:
-    """Generate step by step, so that the race can stop between any two."""
-    generation = Generation(engine, ids, SamplingParams(tokens), mode=lane.mode, batch_size=lane.batch_size)
-    lane.conditions = conditions(engine, prompt_tokens=len(ids))
-    lane.state = "prefill"
-    drawn_at = 0.0
-    watch = LoadWatch(engine.threads)
-
-    def look() -> None:
-        """Drawing every cell takes too long to do after each step."""
-        lane.text = "".join(engine.model.tokenizer.stream(generation.tokens))
-        lane.cells = views.pool(engine, labels=False).data
-
-    while not generation.finished and not stop.is_set():
-        phase = "decode" if generation.decoding else lane.mode
-        start = engine.clock()
-        generation.step()
-        lane.steps.append((phase, engine.clock() - start))
-        if generation.decoding or generation.finished:
-            lane.first_token = lane.first_token or lane.seconds
-            lane.state = "decode"
-        if time.monotonic() - drawn_at > REDRAW_SECONDS:
-            look()
-            changed()
-            drawn_at = time.monotonic()
-    if lane.steps:
-        look()
-    lane.disturbed = watch.disturbed()
-    lane.state = "stopped" if stop.is_set() else "done"
-
-
-def draw(lanes: list[Lane]) -> HTML:
-    """Both timelines share one scale."""
-    longest = max(lane.seconds for lane in lanes) or 1
-    parts = []
-    for letter, lane in zip("AB", lanes, strict=True):
-        bars = "".join(
-            f'<span style="flex:none;width:{100 * seconds / longest:.3f}%;background:{style.colour(phase)};'
-            f'opacity:{1 - 0.3 * (index % 2)}"></span>'
-            for index, (phase, seconds) in enumerate(lane.steps)
-        )
-        first = "" if lane.first_token is None else f" · first token after <b>{1000 * lane.first_token:,.0f} ms</b>"
-        parts.append(
-            f'<div style="margin-bottom:1.2em"><b>{letter}: {escape(lane.name)}</b> · {lane.state}{first} · '
-            f"{len(lane.steps)} steps in {1000 * lane.seconds:,.0f} ms"
-            f'<div style="display:flex;height:18px;margin:4px 0;background:rgba(128,128,128,.15)">{bars}</div>'
-            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">'
-            f"{escape(lane.text)}</div></div>"
-        )
-    return HTML(f'<div {views.NO_MATH} style="max-width:715px">{"".join(parts)}</div>')
-
-
-def first_token_rows(lanes: list[Lane]) -> list[Measurement]:
-    return [
-        Measurement(
-            arm=lane.name,
-            metric="time to first token",
-            unit="ms",
-            samples=[1000 * lane.first_token],
-            disturbed=lane.disturbed,
-            **lane.conditions,
-        )
-        for lane in lanes
-        if lane.first_token
-    ]
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class Playground:
-    """The controls, and the thread that races. Making one stops the race of the one before."""
+    """Making one stops the race of the one before."""
 
     _last: "Playground | None" = None
 
@@ -137,6 +52,7 @@ class Playground:
         self._weight_type = weight_type
         self._threads = threads
         self.view = controls.View()
+        self.warning = widgets.HTML()
         self._stop = threading.Event()
         self._thread = threading.Thread()
         self.prompt = controls.text("prompt", prompt)
@@ -159,14 +75,17 @@ class Playground:
         ]
 
     def _lanes(self) -> list[Lane]:
-        return [Lane(*(control.value for control in own)) for own in self.settings]
+        lanes = [Lane(*(control.value for control in own)) for own in self.settings]
+        tell_apart(*lanes)
+        return lanes
 
     def show(self) -> None:
         """Display the panel, and run a first race."""
         columns = widgets.HBox([widgets.VBox(own) for own in self.settings], layout={"flex_flow": "row wrap"})
         buttons = widgets.HBox([self.start_button, self.stop_button])
-        controls.present("playground", [self.prompt, self.tokens, columns, buttons, *self.view.widgets])
-        self._race()
+        controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning, *self.view.widgets])
+        self._set_racing(True)
+        self._race_and_reset()
 
     def picture(self) -> HTML:
         """The last race."""
@@ -177,11 +96,9 @@ class Playground:
         return to_frame(first_token_rows(self.lanes))
 
     def start(self) -> None:
-        if self._thread.is_alive():
+        if self.start_button.disabled:
             return
-        self._stop.clear()
-        self.start_button.disabled = True
-        self.stop_button.disabled = False
+        self._set_racing(True)
         # Colab shows no update that a thread makes. A headless run could end before the thread, and lose its errors.
         if colab.in_colab() or guard.headless():
             self._race_and_reset()
@@ -195,33 +112,79 @@ class Playground:
         if self._thread.is_alive():
             self._thread.join()
 
+    def _set_racing(self, is_racing: bool) -> None:
+        self._stop.clear()
+        self.stop_button.disabled = not is_racing
+        self.start_button.disabled = is_racing
+
     def _race_and_reset(self) -> None:
         try:
             self.view.attempt(self._race)
         finally:
-            self.start_button.disabled = False
-            self.stop_button.disabled = True
+            self._set_racing(False)
 
     def _race(self) -> None:
         self.lanes = self._lanes()
+        self.warning.value = ""
         prompt = self.prompt.value
         tokens = self.tokens.value
-        for lane in self.lanes:
-            lane.state = "stopped" if self._stop.is_set() else "loading"
-            self._redraw()
-            if not self._stop.is_set():
+        ending = "stopped"
+        try:
+            for lane in (lane for lane in self.lanes if not self._stop.is_set()):
                 self._run(lane, prompt, tokens)
-        self._redraw()
+        except Exception:
+            ending = "failed"
+            raise
+        finally:
+            for lane in (lane for lane in self.lanes if lane.state != "done"):
+                lane.state = "not run" if (lane.state, ending) == ("waiting", "failed") else ending
+            self._redraw()
 
-    def _run(self, lane: Lane, prompt: str, tokens: int) -> None:
-        model = load_once(lane.model, self._weight_type)
+    def _prepare(self, lane: Lane, prompt: str, tokens: int) -> tuple[Engine, list[int]]:
+        """Its errors advise only what the panel lets a reader do."""
+        try:
+            model = load_once(lane.model, self._weight_type)
+        except WorkbenchError as error:
+            cause = str(error).partition("\n")[0]
+            raise WorkbenchError(f"{cause}\nPick a model from the list, or type the path of a .gguf file.") from error
+        if len(prompt) > MOST_CHARACTERS:
+            raise WorkbenchError(f"The prompt has {len(prompt):,} characters. Shorten it.")
         if not (ids := model.tokenizer.encode(prompt)):
             raise WorkbenchError("The prompt is empty. Type something.")
-        engine = Engine(model, lane.backend, len(ids) + tokens, threads=self._threads)
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # the panel has its own
+                engine = Engine(model, lane.backend, len(ids) + tokens, threads=self._threads)
+        except WorkbenchError as error:
+            cause = str(error).partition(". ")[0].rstrip(".")
+            raise WorkbenchError(f"{cause}. Shorten the prompt, or pick another model or backend.") from error
         engine.decode(0)  # loads the kernels outside the clock
+        return engine, ids
+
+    def _run(self, lane: Lane, prompt: str, tokens: int) -> None:
+        lane.state = "loading"
+        self._redraw()
+        loading = _in_background(lambda: self._prepare(lane, prompt, tokens))  # a download cannot be interrupted
+        while not wait([loading], REDRAW_SECONDS).done:
+            self._notice_stop()
+            if self._stop.is_set():
+                self.warning.value = views.notice("Stopped. The model goes on loading in the background.").data
+                return
+        engine, ids = loading.result()
+        if len(ids) > LONG_PROMPT or engine.context > engine.model.config.context:
+            self._warn_of_length(engine, len(ids))
         run_lane(lane, engine, ids, tokens, self._stop, self._redraw)
+
+    def _warn_of_length(self, engine: Engine, length: int) -> None:
+        trained = engine.model.config.context
+        beyond = f" The model was trained on {trained:,}, so expect nonsense." if engine.context > trained else ""
+        text = f"The prompt has {length:,} tokens, so this race can take minutes. Stop ends it.{beyond}"
+        self.warning.value = views.notice(text).data
 
     def _redraw(self) -> None:
         self.view.show(draw(self.lanes))
-        if colab.in_colab() and colab.click_is_waiting(self.stop_button):  # its handler cannot run during the race
+        self._notice_stop()
+
+    def _notice_stop(self) -> None:
+        """While the kernel itself races, an older one cannot run the button's handler."""
+        if threading.current_thread() is threading.main_thread() and colab.click_is_waiting(self.stop_button):
             self._stop.set()

@@ -1,6 +1,7 @@
-"""Small pieces of HTML. All text is escaped, and colours are translucent so that they suit both themes."""
+"""Small pieces of HTML. All text is escaped and bounded, and colours are translucent so that they suit both themes."""
 
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -19,6 +20,8 @@ from workbench.tokenizer.tokenizer import Tokenizer
 TINTS = {"takeaway": "0,114,178", "right": "0,158,115", "wrong": "213,94,0", "plain": "128,128,128"}
 # Without these classes, JupyterLab would typeset whatever stands between two dollar signs.
 NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
+MOST_ITEMS = 300  # tokens, or lines of a table
+MOST_CHARACTERS = 6000
 # Notebooks name these parts, so that the code may move.
 SOURCES = {
     "forward": "engine.forward:forward",
@@ -33,17 +36,25 @@ SOURCES = {
     "family": "model.family:Family",
     "roofline": "cost.work:Work.seconds",
     **{name: f"backends.numba.probes:{name}" for name in ("plain_matmul", "vector_matmul")},
+    "pool": "lab.track.given:Pool",
+    "request": "lab.track.given:Request",
     **{name: f"serving.policies:{name}" for name in ("in_order", "one_at_a_time", "prefill_first", "chunked")},
     "evict_for": "serving.prefixes:Prefixes.evict_for",
     **{name: f"engine.speculation:{name}" for name in ("guess", "accept")},
 }
 
 
+def _shortened(text: str, most: int) -> str:
+    """Its start and its end."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
 def notice(text: str, kind: str = "plain") -> HTML:
     """Text in a tinted box."""
     tint = TINTS[kind]
     look = f"border-left:4px solid rgb({tint});background:rgba({tint},.1);padding:.6em .9em;max-width:50em"
-    return HTML(f'<div {NO_MATH} style="{look};white-space:pre-wrap;line-height:1.45">{escape(text)}</div>')
+    shown = escape(_shortened(text, MOST_CHARACTERS))
+    return HTML(f'<div {NO_MATH} style="{look};white-space:pre-wrap;line-height:1.45">{shown}</div>')
 
 
 def tokens(tokenizer: Tokenizer, ids: Sequence[int]) -> HTML:
@@ -54,20 +65,23 @@ def tokens(tokenizer: Tokenizer, ids: Sequence[int]) -> HTML:
         f'<span style="font-family:monospace;white-space:pre">'
         f"{escape(tokenizer.decode([token], special=True).replace(chr(10), '↵')) or '·'}</span>"
         f'<br><small style="opacity:.75">{token}</small></span>'
-        for place, token in enumerate(ids)
+        for place, token in enumerate(ids[:MOST_ITEMS])
     ]
-    return HTML(f'<div {NO_MATH} style="max-width:56em">{"".join(boxes)} &nbsp;{len(ids)} tokens</div>')
+    more = "…" * (len(ids) > MOST_ITEMS)
+    return HTML(f'<div {NO_MATH} style="max-width:56em">{"".join(boxes)} {more}&nbsp;{len(ids):,} tokens</div>')
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> HTML:
     def line(tag: str, cells: Sequence[Any]) -> str:
         look = "padding:.25em .8em;text-align:"
         inner = (
-            f'<{tag} style="{look}{"right" if i else "left"}">{escape(str(c))}</{tag}>' for i, c in enumerate(cells)
+            f'<{tag} style="{look}{"right" if i else "left"}">{escape(_shortened(str(c), MOST_ITEMS))}</{tag}>'
+            for i, c in enumerate(cells)
         )
         return f"<tr>{''.join(inner)}</tr>"
 
-    body = "".join(line("td", row) for row in rows)
+    rows = list(itertools.islice(rows, MOST_ITEMS + 1))
+    body = "".join(line("td", row) for row in rows[:MOST_ITEMS]) + line("td", ["…"]) * (len(rows) > MOST_ITEMS)
     return HTML(
         f'<table {NO_MATH} style="margin-left:0"><thead>{line("th", header)}</thead><tbody>{body}</tbody></table>'
     )

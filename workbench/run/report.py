@@ -12,12 +12,13 @@ from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
+from workbench.lab.controls import WIDGET
 from workbench.measure.machine import machine_text
 from workbench.results.format import Results
 from workbench.results.statistics import caveats
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
 WIDGET_NOTE = '<p class="aside">In JupyterLab, live controls stand here: run <code>workbench lab</code>.</p>'
+PROGRESS = re.compile(r"\[[\d:]+(<[\d:?]+)?, .*(/s|s/\w+)[^\]]*\]")  # how each line of a progress bar ends
 
 PAGES = {"README.md": "course.html", "glossary.md": "glossary.html"}
 
@@ -43,7 +44,7 @@ class Outcome:
 
 
 def _for_reading(notebook: Any) -> Any:
-    """Without a kernel a widget is an empty box, so a note takes its place."""
+    """Without a kernel a widget is an empty box, so a note takes its place. Progress bars go."""
     notebook = copy.deepcopy(notebook)
     notebook.metadata.pop("widgets", None)
     notebook.cells = [cell for cell in notebook.cells if "colab" not in cell.metadata.get("tags", [])]
@@ -51,6 +52,12 @@ def _for_reading(notebook: Any) -> Any:
         for output in cell.get("outputs", []):
             if WIDGET in output.get("data", {}):
                 output.data = {"text/html": WIDGET_NOTE}
+            if output.get("name") == "stderr":
+                output.text = "".join(
+                    line for line in output.text.splitlines(True) if line.strip() and not PROGRESS.search(line)
+                )
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("text", True)]
     return notebook
 
 

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
@@ -11,7 +12,18 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from workbench.errors import WorkbenchError
 from workbench.lab.drawing.roofline import roofline, stacked
 from workbench.lab.drawing.serving_charts import timelines, trade_offs
-from workbench.lab.drawing.style import FAINT, INK, canvas, colour, colours, number, size_axis, styled
+from workbench.lab.drawing.style import (
+    FAINT,
+    INK,
+    MOST_BARS,
+    canvas,
+    colour,
+    colours,
+    first_of,
+    number,
+    size_axis,
+    styled,
+)
 from workbench.results.format import Measurement
 from workbench.results.frames import Data, from_frame
 from workbench.results.statistics import RATIO_UNIT, interval_of
@@ -123,7 +135,7 @@ def _draw_bars(axes: Axes, rows: Sequence[Measurement], label: Callable[[Measure
         axes.barh(place, row.median, 0.68, facecolor=fill, edgecolor=ink, hatch=HATCHES.get(row.origin))
         axes.hlines(place, row.low, row.high, color=INK, linewidth=1.2)
         axes.annotate(_bar_text(row), (row.high, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
-    axes.set_yticks(range(len(rows)), [label(row) for row in rows])
+    axes.set_yticks(range(len(rows)), [label(row)[-60:] for row in rows])
     margin = 1.08 + 0.02 * panels * max(len(_bar_text(row)) for row in rows)
     ends = (1.1 * min(0, *(row.low for row in rows)), margin * max(0, *(row.high for row in rows)) or 1)
     axes.set(xlim=ends, ylim=(len(rows) - 0.5, -0.5), xlabel=_value_label(rows[0]))
@@ -138,9 +150,11 @@ def _draw_bars(axes: Axes, rows: Sequence[Measurement], label: Callable[[Measure
 def bars(panels: Data | dict[str, Data], title: str, label: str | Callable[[Measurement], str] | None = None) -> Figure:
     """A bar for each row, named by its arm or by the column `label`.
 
-    Named frames stand side by side, each on its own scale.
+    Named frames stand side by side. Ratios share one scale; other panels have their own.
     """
     groups = {name: _rows(data) for name, data in (panels if isinstance(panels, dict) else {"": panels}).items()}
+    title += first_of(max(map(len, groups.values())), MOST_BARS)
+    groups = {name: group[:MOST_BARS] for name, group in groups.items()}
     rows = [row for group in groups.values() for row in group]
 
     def name_of(row: Measurement) -> str:
@@ -154,6 +168,10 @@ def bars(panels: Data | dict[str, Data], title: str, label: str | Callable[[Meas
     for axes, (name, group) in zip(grid[0], groups.items(), strict=True):
         _draw_bars(axes, group, name_of, len(groups))
         axes.set_title(name, loc="left")
+    if all(row.unit == RATIO_UNIT for row in rows):
+        ends = [end for axes in grid[0] for end in axes.get_xlim()]
+        for axes in grid[0]:
+            axes.set_xlim(min(ends), max(ends))
     return figure
 
 
@@ -163,16 +181,14 @@ def timeline(rows: Data, title: str) -> Figure:
     rows = from_frame(rows)
     figure, axes = canvas(title, rows=rows)
     arrivals = [row.median for row in rows]
-    for index, (row, start) in enumerate(zip(rows, [0.0, *arrivals], strict=False)):
-        axes.barh(index + 1, row.median - start, 0.9, left=start, color=colour(row.arm))
-        axes.hlines(index + 1, row.low, row.high, color=INK, alpha=0.3, linewidth=0.8)
-    note = {"textcoords": "offset points", "fontweight": "bold"}
-    text = f"prefill: {rows[0].prompt_tokens:,} tokens in, the first token out"
-    axes.annotate(text, (0, 1.5), (4, 5), color=colour("prefill"), **note)
-    if len(rows) > 1:
-        middle = len(rows) * 2 // 3
-        place = (min(rows[middle].low, arrivals[middle - 1]), middle + 1)
-        axes.annotate("decode: one step for each token", place, (-10, 0), color=colour("decode"), ha="right", **note)
+    places = np.arange(1, len(rows) + 1)
+    starts = [0.0, *arrivals[:-1]]
+    names = [f"prefill: {rows[0].prompt_tokens:,} tokens in, the first token out", "decode: one step for each token"]
+    for own, phase, name in zip((slice(1), slice(1, None)), ("prefill", "decode"), names, strict=True):
+        thickness = max(0.5, min(14, 150 / len(rows)))
+        axes.hlines(places[own], starts[own], arrivals[own], color=colour(phase), linewidth=thickness, label=name)
+    axes.hlines(places, [row.low for row in rows], [row.high for row in rows], color=INK, alpha=0.3, linewidth=0.8)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     axes.set(xlabel="time since the request (ms)", ylabel="generated token", xlim=(0, None), ylim=(0, len(rows) + 1))
     axes.locator_params(axis="y", integer=True)
     return figure

@@ -10,21 +10,49 @@ from numpy.typing import ArrayLike
 from workbench.cache.cells import Cells
 from workbench.engine.prefill import batched
 from workbench.engine.step import Step, check, place
-from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, ORANGE, SKY, canvas, colour, styled
+from workbench.errors import whole_number
+from workbench.lab.drawing.ideas import cells, heads, rope, schedule, tiles, transformer
+from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, MOST_BARS, ORANGE, SKY, canvas, colour, first_of, styled
+
+__all__ = [
+    "attention",
+    "causal_mask",
+    "cells",
+    "counts",
+    "depths",
+    "heads",
+    "launches",
+    "matrices",
+    "padding",
+    "request_time",
+    "rope",
+    "schedule",
+    "shares",
+    "steps",
+    "tiles",
+    "transformer",
+]
+
+MOST_SQUARES = 256  # in a line
 
 
 @styled
 def steps(plans: dict[str, Iterable[Step]], title: str) -> Figure:
     """A line for each step and a square for each of its rows. A dot marks a row that gets logits."""
     listed = {name: list(plan) for name, plan in plans.items()}
-    most = max(map(len, listed.values()))
+    title += first_of(max(map(len, listed.values())), MOST_BARS)
+    most = min(max(map(len, listed.values())), MOST_BARS)
     figure, grid = canvas(title, 1.7 + 0.16 * min(most, 16), ncols=len(plans), squeeze=False, sharex=True, sharey=True)
     dot = min(5, 150 / max((np.asarray(s.positions).max() + 1 for plan in listed.values() for s in plan), default=1))
     for axes, (name, plan) in zip(grid[0], listed.items(), strict=True):
-        for number, step in enumerate(plan, 1):
+        for number, step in enumerate(plan[:most], 1):
             positions = np.asarray(step.positions)
             wanted = np.asarray(step.want_logits, bool)
-            axes.barh(number, 0.86, 0.8, left=positions - 0.43, color=colour(name))
+            squares = [(position - 0.43, 0.86) for position in positions]
+            is_long = len(squares) > MOST_SQUARES
+            axes.broken_barh(
+                [(positions.min(), np.ptp(positions))] if is_long else squares, (number - 0.4, 0.8), color=colour(name)
+            )
             axes.plot(
                 positions[wanted],
                 [number] * wanted.sum(),
@@ -61,10 +89,10 @@ def shares(parts: dict[str, float], highlight: str, unit: str, title: str) -> Fi
 @styled
 def causal_mask(cached: int, rows: int) -> Figure:
     """What each row of a batch may see, as the engine works it out for a cache that holds `cached` tokens."""
-    cells = Cells(cached + rows)
+    pool = Cells(whole_number("cached", cached, 0, MOST_SQUARES) + whole_number("rows", rows, 1, MOST_SQUARES))
     for start, count in [(0, cached), (cached, rows)]:
         for step in batched([0] * count, start, 0, max(count, 1)):
-            batch = place(check(step, 1, cells), cells)
+            batch = place(check(step, 1, pool), pool)
     keys = np.arange(cached + rows)
     seen = (keys < batch.spans[:, 1:]) * np.where(keys < cached, 1, 2)
     figure, axes = canvas(f"Each of {rows} rows sees the {cached} cached tokens, the rows before it, and itself", 3.2)
@@ -86,7 +114,7 @@ def attention(weights: ArrayLike, tokens: Sequence[str], title: str) -> Figure:
     figure, axes = canvas(title, 5.2)
     figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), label="weight")
     if len(tokens) <= 32:
-        labels = [repr(token)[1:-1] for token in tokens]
+        labels = [repr(token)[1:-1][:24] for token in tokens]
         axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
         axes.set_yticks(range(len(labels)), labels, fontsize=8)
     axes.set(xlabel="token that is looked at", ylabel="token that looks")
@@ -94,8 +122,26 @@ def attention(weights: ArrayLike, tokens: Sequence[str], title: str) -> Figure:
 
 
 @styled
+def matrices(named: dict[str, ArrayLike], rows: Sequence[str], title: str, columns: str = "value") -> Figure:
+    """Matrices side by side, with a line for each of `rows`. Red is negative, blue positive and white 0."""
+    height = 2.1 + 0.15 * min(len(rows), 32)
+    figure, grid = canvas(title, height, ncols=len(named), squeeze=False, sharey=True)
+    for axes, (name, matrix) in zip(grid[0], named.items(), strict=True):
+        limit = float(np.percentile(np.abs(matrix), 98)) or 1  # a few huge values would bleach the rest
+        image = axes.imshow(matrix, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+        figure.colorbar(image, extend="both", aspect=30)
+        axes.set_title(f"{name}: {np.shape(matrix)}", loc="left")
+        axes.set_xlabel(columns)
+    if len(rows) <= 32:
+        grid[0][0].set_yticks(range(len(rows)), [repr(row)[1:-1][:24] for row in rows], fontsize=8)
+    return figure
+
+
+@styled
 def counts(named: dict[str, int], unit: str, title: str) -> Figure:
     """A bar for each count."""
+    title += first_of(len(named), MOST_BARS)
+    named = dict(list(named.items())[:MOST_BARS])
     figure, axes = canvas(title, 1.2 + 0.22 * len(named))
     axes.bar_label(
         axes.barh([name.removeprefix("scaled_dot_product_") for name in named], list(named.values()), color=GREY),
@@ -108,6 +154,7 @@ def counts(named: dict[str, int], unit: str, title: str) -> Figure:
 @styled
 def launches(launch: float, work: float, count: int = 8) -> Figure:
     """A sketch of a host that takes `launch` µs to start each kernel, and a device that takes `work` µs to run it."""
+    count = whole_number("count", count, 1, MOST_BARS)
     eager = []
     done = 0.0
     for index in range(count):
@@ -131,7 +178,10 @@ def launches(launch: float, work: float, count: int = 8) -> Figure:
 def padding(rows: list[int], padded: list[int]) -> Figure:
     """Each step's own rows, and the rows that fill its bucket."""
     waste = 1 - sum(rows) / sum(padded)
-    figure, axes = canvas(f"{sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding", 2.8)
+    title = f"{sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding"
+    figure, axes = canvas(title + first_of(len(rows), MOST_BARS), 2.8)
+    rows = rows[:MOST_BARS]
+    padded = padded[:MOST_BARS]
     numbers = range(1, len(rows) + 1)
     axes.bar(numbers, rows, color=BLUE, label="tokens")
     axes.bar(numbers, np.subtract(padded, rows), bottom=rows, color=FAINT, edgecolor=GREY, label="padding")

@@ -24,10 +24,13 @@ def roofline(roofs: Roofs, config: Config, rows: Data, title: str, marked: Data 
     figure, axes = canvas(title, 4.3, rows)
     ringed = [] if marked is None else from_frame(marked)
     ends = np.array([0.5, 8000])
-    for name, rate in (("float32", roofs.float_rate), ("int8", roofs.integer_rate)):
+    lower, upper = sorted([(roofs.float_rate, "float32"), (roofs.integer_rate, "int8")])
+    for (rate, name), side in ((lower, "top"), (upper, "bottom")):  # labels on opposite sides cannot overlap
         xs = np.array([ends[0], rate / roofs.bandwidth, ends[1]])
         axes.plot(xs, np.minimum(xs * roofs.bandwidth, rate) / 1e9, color=GREY)
-        axes.text(ends[1], rate / 1e9, f"{name} roof: {number(rate / 1e9)}", ha="right", va="bottom", color=GREY)
+        text = f"{name} roof: {number(rate / 1e9)}"
+        offset = (0, 2 if side == "bottom" else -3)
+        axes.annotate(text, (ends[1], rate / 1e9), offset, textcoords="offset points", ha="right", va=side, color=GREY)
     axes.text(
         0.55, 5 * roofs.bandwidth / 1e9, f"memory roof:\n{roofs.bandwidth / 1e9:.0f} GB/s", va="center", color=GREY
     )

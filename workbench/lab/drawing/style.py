@@ -19,6 +19,8 @@ from workbench.results.statistics import interval_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 WIDTH_INCHES = 7.6
+MOST_INCHES = 20  # of height
+MOST_BARS = 48
 SHOWN_WIDTH = 720  # pixels
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE = "#0072B2"
@@ -40,22 +42,23 @@ PHASES = {
     "graphs": RED,
     "padded": RED,
     "index": BLUE,
-    "tight-scan": ORANGE,
+    "tight-scan": PURPLE,
     "scan": RED,
     "verify": RED,
     "again": SKY,
     "cached": GREEN,
     "recomputed": GREY,
-    "shared": BLUE,
+    "shared": GREEN,
     "one-at-a-time": GREY,
     "prefill-first": RED,
     "chunked": BLUE,
-    "copying": BLUE,
-    "writing": ORANGE,
+    "copying": PURPLE,
+    "writing": SKY,
     "gaps": PURPLE,
     "guesses": GREEN,
     "workbench": BLUE,
     "plain": GREY,
+    "yours": PURPLE,
     "+": BLUE,
     "llama.cpp": GREY,
     "transformers": GREY,
@@ -119,11 +122,18 @@ class Canvas(Figure):
 
 def canvas(title: str, height: float = 3.8, rows: Iterable[Measurement] = (), **grid: Any) -> tuple[Canvas, Any]:
     """A figure whose title states the finding, and its axes."""
-    figure = Canvas(figsize=(WIDTH_INCHES, height), layout="constrained")
+    figure = Canvas(figsize=(WIDTH_INCHES, min(height, MOST_INCHES)), layout="constrained")
     figure.heading = title
     figure.rows = list(rows)
-    figure.suptitle(textwrap.fill(title, 76), x=0.01, ha="left", fontsize=11.5, fontweight="bold", color=INK)
+    figure.suptitle(
+        textwrap.fill(title, 76, max_lines=5), x=0.01, ha="left", fontsize=11.5, fontweight="bold", color=INK
+    )
     return figure, figure.subplots(**grid)
+
+
+def first_of(count: int, shown: int) -> str:
+    """For the title of a figure that leaves some out."""
+    return f" (the first {shown} of {count:,})" if count > shown else ""
 
 
 def title_of(figure: Figure) -> str:

@@ -1,0 +1,151 @@
+"""The playground's race: two configurations answer one prompt, in turn, and each step is drawn."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import PurePath
+from typing import Any
+
+from IPython.display import HTML
+
+from workbench.engine.engine import Engine
+from workbench.engine.generate import Generation
+from workbench.engine.sampling_params import SamplingParams
+from workbench.lab import views
+from workbench.lab.drawing import style
+from workbench.measure.engine_arms import conditions
+from workbench.measure.machine import LoadWatch
+from workbench.results.format import Measurement
+
+REDRAW_SECONDS = 0.15
+MOST_STRIPES = 160
+CLOSE = 1.1  # one race cannot tell times apart that differ by less
+
+
+@dataclass
+class Lane:
+    """One configuration, and how far it has come. Its clock runs only during its own steps."""
+
+    model: str
+    backend: str
+    mode: str
+    batch_size: int
+    state: str = "waiting"
+    text: str = ""
+    cells: str = ""
+    steps: list[tuple[str, float]] = field(default_factory=list)  # (phase, seconds)
+    first_token: float | None = None
+    disturbed: bool = False
+    conditions: dict[str, Any] = field(default_factory=dict)
+    detail: str = ""  # what else tells it from the other lane
+
+    @property
+    def name(self) -> str:
+        size = f" by {self.batch_size}" if self.mode == "batched" else ""
+        return f"{self.backend}, {self.mode}{size}" + (f", {self.detail}" if self.detail else "")
+
+    @property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.steps)
+
+
+def tell_apart(a: Lane, b: Lane) -> None:
+    if a.model != b.model:
+        short = [PurePath(lane.model).name[-60:] for lane in (a, b)]
+        a.detail, b.detail = short if short[0] != short[1] else [lane.model[-120:] for lane in (a, b)]
+    if a.name == b.name:
+        a.detail = "lane A"
+        b.detail = "lane B"
+
+
+def run_lane(
+    lane: Lane, engine: Engine, ids: list[int], tokens: int, stop: threading.Event, changed: Callable[[], None]
+) -> None:
+    """Generate step by step, so that the race can stop between any two."""
+    generation = Generation(engine, ids, SamplingParams(tokens), mode=lane.mode, batch_size=lane.batch_size)
+    lane.conditions = conditions(engine, prompt_tokens=len(ids))
+    lane.state = "prefill"
+    drawn_at = 0.0
+    watch = LoadWatch(engine.threads)
+
+    def look() -> None:
+        """Drawing every cell takes too long to do after each step."""
+        lane.text = "".join(engine.model.tokenizer.stream(generation.tokens))
+        lane.cells = views.pool(engine, labels=False).data
+
+    while not generation.finished and not stop.is_set():
+        phase = "decode" if generation.decoding else lane.mode
+        start = engine.clock()
+        generation.step()
+        lane.steps.append((phase, engine.clock() - start))
+        if generation.decoding or generation.finished:
+            lane.first_token = lane.first_token or lane.seconds
+            lane.state = "decode"
+        if time.monotonic() - drawn_at > REDRAW_SECONDS:
+            look()
+            changed()
+            drawn_at = time.monotonic()
+    if lane.steps:
+        look()
+    lane.disturbed = watch.disturbed()
+    lane.state = "done" if generation.finished else "stopped"
+
+
+def _stripes(lane: Lane) -> Iterator[tuple[str, float]]:
+    """(phase, seconds) for each step, or in a long race for several."""
+    size = -(-len(lane.steps) // MOST_STRIPES)
+    for (phase, _), own in itertools.groupby(enumerate(lane.steps), lambda item: (item[1][0], item[0] // size)):
+        yield phase, sum(seconds for _, (_, seconds) in own)
+
+
+def verdict(lanes: list[Lane]) -> str:
+    """Who won, once both have a first token."""
+    a, b = (lane.first_token for lane in lanes)
+    if not a or not b:
+        return ""
+    doubt = " Other work used the CPU meanwhile." if any(lane.disturbed for lane in lanes) else ""
+    if max(a, b) < CLOSE * min(a, b):
+        return f"Too close to call from one race.{doubt}"
+    return (
+        f"{'A' if a < b else 'B'} wins: in this race, its first token came {max(a, b) / min(a, b):.1f}× sooner.{doubt}"
+    )
+
+
+def draw(lanes: list[Lane]) -> HTML:
+    """Both timelines share one scale."""
+    longest = max(lane.seconds for lane in lanes) or 1
+    parts = []
+    for letter, lane in zip("AB", lanes, strict=True):
+        bars = "".join(
+            f'<span style="flex:none;width:{100 * seconds / longest:.3f}%;background:{style.colour(phase)};'
+            f'opacity:{1 - 0.3 * (index % 2)}"></span>'
+            for index, (phase, seconds) in enumerate(_stripes(lane))
+        )
+        first = "" if lane.first_token is None else f" · first token after <b>{1000 * lane.first_token:,.0f} ms</b>"
+        parts.append(
+            f'<div style="margin-bottom:1.2em"><b>{letter}: {escape(lane.name)}</b> · {lane.state}{first} · '
+            f"{len(lane.steps):,} steps in {1000 * lane.seconds:,.0f} ms"
+            f'<div style="display:flex;height:18px;margin:4px 0;background:rgba(128,128,128,.15)">{bars}</div>'
+            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">'
+            f"{escape(lane.text)}</div></div>"
+        )
+    parts.append(f"<b>{verdict(lanes)}</b>")
+    return HTML(f'<div {views.NO_MATH} style="max-width:715px">{"".join(parts)}</div>')
+
+
+def first_token_rows(lanes: list[Lane]) -> list[Measurement]:
+    return [
+        Measurement(
+            arm=lane.name,
+            metric="time to first token",
+            unit="ms",
+            samples=[1000 * lane.first_token],
+            disturbed=lane.disturbed,
+            **lane.conditions,
+        )
+        for lane in lanes
+        if lane.first_token
+    ]
