@@ -12,10 +12,11 @@ from workbench.engine.speculation import MOST_GUESSES
 from workbench.hardware import size_text
 from workbench.lab import controls, views
 from workbench.lab.drawing import charts, pictures
-from workbench.lab.exercises import check
+from workbench.lab.exercises import check, exercise
 from workbench.lab.experiment import Experiment, measure
 from workbench.lab.figures import published, recorded_on_gpus
 from workbench.lab.playground import Playground
+from workbench.lab.track.parts import mine
 from workbench.measure.engine_arms import conditions, decode_arm, lookup_arm, prefill_arm
 from workbench.measure.fill import fill
 from workbench.measure.gpu_arms import eager_and_graphs, place
@@ -55,12 +56,14 @@ __all__ = [
     "decode_arm",
     "divergence",
     "eager_and_graphs",
+    "exercise",
     "fill",
     "load_slice",
     "lookup_arm",
     "matmul_ladder",
     "measure",
     "measure_roofs",
+    "mine",
     "pictures",
     "place",
     "play",

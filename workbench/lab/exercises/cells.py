@@ -1,10 +1,13 @@
 """The exercises of the lessons on the KV cache and its index."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from workbench.cache.cells import Cells
+from workbench.lab.exercises.counting import CountedList, CountingEngine, log_probabilities
 from workbench.lab.exercises.judge import Exercise, Wrong, attempt, prediction
 
 
@@ -14,24 +17,10 @@ def drop_and_shift(answer: Any) -> None:
         tokens = list(range(10, 10 + length))
         cells.append(0, np.arange(length), np.array(tokens))
         described = f"{length} tokens, keep={keep}, drop={drop}"
-        attempt(lambda *arguments: answer(*arguments) or True, described, cells, keep, drop)
+        attempt(answer, described, cells, keep, drop, returns=False)
         got = list(zip(cells.positions[cells.of(0)].tolist(), cells.tokens[cells.of(0)].tolist(), strict=True))
         if got != (expected := list(enumerate(tokens[:keep] + tokens[keep + drop :]))):
             raise Wrong(f"With {described}, the (position, token) pairs should be {expected}, but they are {got}.")
-
-
-class _Counted(list[int]):
-    """A list that counts how many of its items are read."""
-
-    reads = 0
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        self.reads += len(found) if isinstance(index, slice) else 1
-        return found
-
-    def __iter__(self) -> Any:
-        return (self[index] for index in range(len(self)))
 
 
 def index_lookup(answer: Any) -> None:
@@ -49,7 +38,7 @@ def index_lookup(answer: Any) -> None:
         described = f"positions={positions}, tokens={tokens}, pos={pos}, n={n}"
         if (got := list(attempt(answer, described, positions, tokens, pos, n))) != cells.prev_tokens(0, pos, n):
             raise Wrong(f"With {described}, expected {cells.prev_tokens(0, pos, n)} but got {got}.")
-    counted = _Counted(range(10_000))
+    counted = CountedList(range(10_000))
     attempt(answer, "10,000 cells", counted, list(range(10_000)), 5_000, 2)
     if counted.reads > 100:
         raise Wrong(
@@ -65,6 +54,87 @@ def drift(answer: Any) -> None:
             raise Wrong(f"With {described}, expected {expected:g} but got {got:g}. A gap counts in either direction.")
 
 
+def _best_beam(prompt: list[int], width: int, length: int) -> list[int]:
+    """By brute force: every beam from a fresh start."""
+    beams: list[tuple[float, list[int]]] = [(0.0, [])]
+    for _ in range(length):
+        longer = [
+            (score + gain, [*tokens, token])
+            for score, tokens in beams
+            for token, gain in enumerate(log_probabilities(prompt + tokens))
+        ]
+        beams = sorted(longer, reverse=True)[:width]
+    return beams[0][1]
+
+
+def beam_search(answer: Any) -> None:
+    for prompt, width, length in [([5], 1, 2), ([5, 6], 2, 3), ([9, 400, 41, 77], 3, 5), ([300, 2, 8], 4, 6)]:
+        engine = CountingEngine()
+        described = f"prompt={prompt}, width={width}, count={length}"
+        got = [int(token) for token in attempt(answer, described, engine, list(prompt), width, length)]
+        if got != (expected := _best_beam(prompt, width, length)):
+            raise Wrong(
+                f"With {described}, expected {expected} but got {got}. A beam's score is a sum over its tokens."
+            )
+        if sum(engine.rows) > (enough := len(prompt) + width * length):
+            raise Wrong(f"With {described}, {sum(engine.rows)} rows ran, where {enough} would do. Fork with seq_cp.")
+        if used := engine.context - engine.cache.free:
+            raise Wrong(
+                f"With {described}, {used} cells are still in use at the end. Remove each beam that is done with."
+            )
+
+
+def _python_lines(work: Callable[[], object]) -> int:
+    lines = 0
+
+    def trace(*_: Any) -> Any:
+        nonlocal lines
+        lines += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return lines
+
+
+def vector_scan(answer: Any) -> None:
+    for positions, owned, pos, n, expected in [
+        ([0, 1], [True, True], 2, 2, [10, 11]),
+        ([1, 0, 1], [False, True, True], 2, 1, [12]),
+        ([5, 0, 4, 1], [True] * 4, 5, 3, [13, 13, 12]),
+        ([1, -1, 0], [True, False, True], 1, 3, [-1, -1, 12]),
+        ([3, 0], [True, False], 3, 1, [-1]),
+    ]:
+        tokens = list(range(10, 10 + len(positions)))
+        described = f"positions={positions}, tokens={tokens}, owned={owned}, pos={pos}, n={n}"
+        got = [int(token) for token in attempt(answer, described, *map(np.array, (positions, tokens, owned)), pos, n)]
+        if got != expected:
+            raise Wrong(f"With {described}, expected {expected} but got {got}.")
+    many = np.random.default_rng(0).permutation(20_000)
+    if (lines := _python_lines(lambda: attempt(answer, "20,000 cells", many, many, many >= 0, 9_000, 2))) > 2_000:
+        raise Wrong(f"With 20,000 cells, {lines:,} lines of Python ran. Let NumPy loop over the cells.")
+
+
+def shrink_workload(answer: Any) -> None:
+    for length, culprits in [(2, [1]), (5, [0, 3]), (6, [1, 2, 5]), (1000, [137, 600, 601])]:
+        calls: list[int] = []
+
+        def fails(requests: Any, culprits: list[int] = culprits, calls: list[int] = calls) -> bool:
+            calls.append(1)
+            return [request for request in requests if request in culprits] == culprits
+
+        described = f"{length} requests, of which {culprits} together cause the failure"
+        if (got := list(attempt(answer, described, list(range(length)), fails))) != culprits:
+            why = "Some can still go." if fails(got) else "That no longer fails."
+            raise Wrong(f"With {described}, you returned {got!r:.80}. {why}")
+        if len(calls) > 200:
+            raise Wrong(f"With {described}, you ran the soak {len(calls):,} times. Try to drop large pieces first.")
+
+
 EXERCISES: dict[str, Exercise] = {
     "cache_size": prediction(
         2 * 32 * 8 * 128 * 2 * 8192 / 1e9,
@@ -75,16 +145,19 @@ EXERCISES: dict[str, Exercise] = {
         },
     ),
     "drop_and_shift": drop_and_shift,
+    "beam_search": beam_search,
     "scan_gain": prediction(
         (16 + 24) / 16,
         "Work out the scan's milliseconds, and add them to the rest of a token's time.",
         {24 / 16: "That is the scan alone. The token needs its own time as well."},
     ),
     "index_lookup": index_lookup,
+    "vector_scan": vector_scan,
     "depth_share": prediction(
         0.0898 * 180 / (30.74 + 0.0898 * 180),
         "Divide the term that grows by the whole time of a token.",
         {0.0898 * 180 / 30.74: "Divide by the whole time, not by the constant term."},
     ),
     "drift": drift,
+    "shrink_workload": shrink_workload,
 }

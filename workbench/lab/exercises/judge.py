@@ -3,9 +3,12 @@
 import functools
 import math
 import numbers
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from workbench.files import PACKAGE
 from workbench.model.model import Model
 from workbench.sources.load import load
 
@@ -35,15 +38,28 @@ def verdict(exercise: Exercise, answer: Any) -> tuple[str, str]:
     return "passed", "Correct."
 
 
-def attempt(answer: Callable[..., Any], described: str, *arguments: Any) -> Any:
+def raised(error: BaseException) -> str:
+    """An error, with the reader's own line that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f for f in frames if f.line and "site-packages" not in f.filename and PACKAGE not in Path(f.filename).parents
+    ]
+    return f"{type(error).__name__}: {error!s:.400}" + (f" (at `{own[-1].line}`)" if own else "")
+
+
+def attempt(answer: Callable[..., Any], described: str, *arguments: Any, returns: bool = True) -> Any:
     """Call the reader's function. `described` says with what, for the message."""
+    if not callable(answer):
+        raise Wrong(f"The answer should be a function, not {answer!r:.40}. Pass it without calling it.")
     try:
         result = answer(*arguments)
     except NotImplementedError:
         raise Unsolved from None
+    except Wrong:
+        raise
     except Exception as error:
-        raise Wrong(f"With {described}, your function raised {type(error).__name__}: {error}") from error
-    if result is None:
+        raise Wrong(f"With {described}, your function raised {raised(error)}") from error
+    if result is None and returns:
         raise Wrong(f"With {described}, your function returned None. Is a `return` missing?")
     return result
 
@@ -52,13 +68,19 @@ def prediction(right: float, hint: str, slips: dict[float, str], tolerance: floa
     """An exercise whose answer is a number. `slips` explains the likely wrong ones."""
 
     def exercise(answer: Any) -> None:
-        if not isinstance(answer, numbers.Real):
+        if not isinstance(answer, numbers.Real) or isinstance(answer, bool) or math.isnan(answer):
             raise Wrong(f"The answer should be a number, not {answer!r:.40}.")
         if not math.isclose(answer, right, rel_tol=tolerance):
             reasons = (why for slip, why in slips.items() if math.isclose(answer, slip, rel_tol=tolerance))
-            raise Wrong(f"{float(answer):g} is too {'high' if float(answer) > right else 'low'}. {next(reasons, hint)}")
+            side = "high" if float(answer) > right else "low"
+            raise Wrong(f"{float(answer):g} is too {side}. {next(reasons, hint)}".rstrip())
 
     return exercise
+
+
+def count(right: float, hint: str, slips: dict[float, str]) -> Exercise:
+    """The same for an exact answer. The tolerance is only for arithmetic in floats."""
+    return prediction(right, hint, slips, tolerance=1e-12)
 
 
 @functools.cache

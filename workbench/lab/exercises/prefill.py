@@ -4,53 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.protocol import Floats
-from workbench.engine.engine import Engine
-from workbench.engine.step import Step
-from workbench.lab.exercises.judge import Exercise, Wrong, attempt, prediction, tiny_model
-
-
-class CountingEngine(Engine):
-    """Notes how many rows each step had, and how many of them got logits."""
-
-    def __init__(self, cached: int = 0) -> None:
-        super().__init__(tiny_model(), context=128, threads=1)
-        self.rows: list[int] = []
-        self.logit_rows = 0
-        if cached:
-            self.prefill(range(100, 100 + cached))
-            self.rows = []
-            self.logit_rows = 0
-
-    def step(self, step: Step) -> Floats:
-        logits = super().step(step)
-        self.rows.append(np.size(step.tokens))
-        self.logit_rows += len(logits)
-        return logits
+from workbench.lab.exercises.counting import CountingEngine, greedy_tokens, log_probabilities, same_logits
+from workbench.lab.exercises.judge import Exercise, Wrong, attempt, count, prediction
 
 
 def greedy_loop(answer: Any) -> None:
-    for prompt, count in [([5, 6, 7], 4), ([300], 1), ([9, 400, 41, 77, 3], 8)]:
+    for prompt, length in [([5, 6, 7], 4), ([300], 1), ([9, 400, 41, 77, 3], 8)]:
         engine = CountingEngine()
-        reference = CountingEngine()
-        expected = []
-        logits = reference.prefill(prompt)
-        for _ in range(count):
-            expected.append(int(logits.argmax()))
-            logits = reference.decode(expected[-1])
-        described = f"prompt={prompt}, count={count}"
-        if (got := [int(token) for token in attempt(answer, described, engine, list(prompt), count)]) != expected:
+        expected = greedy_tokens(prompt, length)
+        described = f"prompt={prompt}, count={length}"
+        if (got := [int(token) for token in attempt(answer, described, engine, list(prompt), length)]) != expected:
             raise Wrong(f"With {described}, expected {expected} but got {got}.")
-        if sum(engine.rows) > len(prompt) + count:
+        if sum(engine.rows) > len(prompt) + length:
             raise Wrong(
                 f"With {described} the tokens are right, but {sum(engine.rows)} rows went through the model, where "
-                f"{len(prompt) + count} would do. The cache holds the earlier tokens: feed only the new one."
+                f"{len(prompt) + length} would do. The cache holds the earlier tokens: feed only the new one."
             )
 
 
 def _try_prefill(answer: Any, cached: int, length: int, batch_size: int | None) -> None:
     prompt = list(range(1, length + 1))
-    engine = CountingEngine(cached)
+    engine = CountingEngine(cached, without=["prefill"])
     described = f"a prompt of {length} tokens and {cached} tokens already cached"
     if batch_size is None:
         logits = attempt(answer, described, engine, list(prompt))
@@ -64,7 +38,7 @@ def _try_prefill(answer: Any, cached: int, length: int, batch_size: int | None) 
         raise Wrong(f"With {described}, {engine.logit_rows} rows got logits. Only the prompt's last token needs them.")
     if engine.length() != cached + length:
         raise Wrong(f"With {described}, the last position should be {cached + length - 1}, not {engine.length() - 1}.")
-    if not np.array_equal(np.squeeze(logits), CountingEngine(cached).prefill(prompt)):
+    if not same_logits(np.squeeze(logits), CountingEngine(cached).prefill(prompt)):
         raise Wrong(f"With {described}, what you returned is not the last token's logits.")
 
 
@@ -78,6 +52,63 @@ def chunked_prefill(answer: Any) -> None:
         _try_prefill(answer, cached, length, batch_size)
 
 
+def top_p(answer: Any) -> None:
+    cases: list[tuple[list[float], float, float, list[float], str]] = [
+        ([0.5, 0.3, 0.2], 1.0, 1.0, [0.5, 0.3, 0.2], "That is the plain softmax."),
+        ([0.75, 0.25], 0.5, 1.0, [0.9, 0.1], "Divide the logits by the temperature."),
+        ([0.5, 0.3, 0.2], 1.0, 0.6, [5 / 8, 3 / 8, 0], "Keep the token that crosses p, and divide by the new sum."),
+        ([0.2, 0.5, 0.3], 1.0, 0.6, [0, 5 / 8, 3 / 8], "The result is in the vocabulary's order."),
+        ([0.3, 0.6, 0.1], 1.0, 0.1, [0, 1, 0], "The best token always stays."),
+        ([0.75, 0.25], 0.5, 0.8, [1, 0], "The temperature comes first."),
+        ([0.4, 0.6], 0.001, 1.0, [0, 1], "Subtract the highest logit, or exp overflows."),
+    ]
+    for chances, temperature, p, expected, why in cases:
+        logits = np.log(chances) + 5
+        described = f"logits={logits.round(3).tolist()}, temperature={temperature}, p={p}"
+        with np.errstate(all="ignore"):
+            got = np.asarray(attempt(answer, described, logits, temperature, p), float)
+        if got.shape != logits.shape or not np.allclose(got, expected, atol=1e-5):
+            raise Wrong(f"With {described}, expected {expected} but got {got.round(3).tolist()}. {why}")
+
+
+def score_answer(answer: Any) -> None:
+    for prompt, reply in [([5], [6]), ([5, 6, 7], [8]), ([9, 400, 41], [77, 3, 12])]:
+        engine = CountingEngine(without=["prefill"])
+        described = f"prompt={prompt}, answer={reply}"
+        got = attempt(answer, described, engine, list(prompt), list(reply))
+        expected = sum(log_probabilities(prompt + reply[:place])[token] for place, token in enumerate(reply))
+        if not np.isclose(got, expected, atol=1e-3):
+            raise Wrong(
+                f"With {described}, expected {expected:.3f} but got {got:.3f}. A row's logits score the token after it."
+            )
+        if engine.logit_rows > len(reply):
+            raise Wrong(f"With {described}, {engine.logit_rows} rows got logits, where {len(reply)} would do.")
+        if sum(engine.rows) >= len(prompt + reply):
+            raise Wrong(
+                f"With {described}, {sum(engine.rows)} rows ran. Nothing follows the last token, so it need not."
+            )
+
+
+def packed_prefill(answer: Any) -> None:
+    for lengths, batch_size in [([2], 4), ([1, 2], 4), ([3, 3], 4), ([5, 1, 1, 6], 3)]:
+        prompts = [list(range(20 * seq + 1, 20 * seq + 1 + length)) for seq, length in enumerate(lengths)]
+        engine = CountingEngine(without=["prefill"])
+        described = f"prompts of {lengths} tokens and batch_size={batch_size}"
+        got = list(attempt(answer, described, engine, [list(prompt) for prompt in prompts], batch_size))
+        steps = [min(batch_size, sum(lengths) - first) for first in range(0, sum(lengths), batch_size)]
+        if engine.rows != steps:
+            raise Wrong(f"With {described}, the steps should have {steps} rows, but yours had {engine.rows}.")
+        if engine.logit_rows != len(prompts) or len(got) != len(prompts):
+            raise Wrong(
+                f"With {described}, {engine.logit_rows} rows got logits and {len(got)} came back: one a prompt."
+            )
+        for seq, prompt in enumerate(prompts):
+            if engine.length(seq) != len(prompt):
+                raise Wrong(f"With {described}, sequence {seq} should have the positions 0 to {len(prompt) - 1}.")
+            if not same_logits(got[seq], CountingEngine().prefill(prompt)):
+                raise Wrong(f"With {described}, entry {seq} is not the logits of that prompt's last token.")
+
+
 EXERCISES: dict[str, Exercise] = {
     "answer_time": prediction(
         2 + 10 * 0.05,
@@ -89,6 +120,7 @@ EXERCISES: dict[str, Exercise] = {
         tolerance=0.005,
     ),
     "greedy_loop": greedy_loop,
+    "top_p": top_p,
     "split_gain": prediction(
         4 * 1000 / (4 * 750 + 250),
         "Divide the weights that naive reads, over all four steps, by those that split reads.",
@@ -96,10 +128,12 @@ EXERCISES: dict[str, Exercise] = {
         tolerance=0.01,
     ),
     "split_prefill": split_prefill,
-    "knee": prediction(
+    "score_answer": score_answer,
+    "knee": count(
         8,
         "Find the time to read one weight and the time for one row's 2 FLOPs on it, then divide.",
         {16: "Each weight costs 2 FLOPs a row, a multiply and an add.", 4: "Each weight is 2 bytes."},
     ),
     "chunked_prefill": chunked_prefill,
+    "packed_prefill": packed_prefill,
 }

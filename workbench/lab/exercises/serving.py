@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from workbench.lab.exercises.judge import Exercise, Wrong, attempt, prediction
+import numpy as np
+
+from workbench.lab.exercises.counting import CountingEngine, greedy_tokens
+from workbench.lab.exercises.judge import Exercise, Wrong, attempt, count, prediction
 
 
 class _Request(NamedTuple):
@@ -34,6 +37,9 @@ def reusable_length(answer: Any) -> None:
         ([1, 7, 3], [1, 2, 3, 4], 1),
         ([], [5], 0),
         ([1, 2, 3], [1, 2, 3], 2),
+        ([1, 2], [1, 2, 3, 4], 2),
+        ([1, 2], [1, 2, 3], 2),
+        ([1, 2, 3, 4], [1, 2], 1),
     ]:
         described = f"cached={cached}, prompt={prompt}"
         if (got := attempt(answer, described, cached, prompt)) != expected:
@@ -53,8 +59,74 @@ def accepted_tokens(answer: Any) -> None:
             raise Wrong(f"With {described}, expected {expected} but got {got}.")
 
 
+def simulate_server(answer: Any) -> None:
+    for requests, budget, expected, why in [
+        ([(0, 4, 1)], 8, [[14]], "A step takes a + b × its rows."),
+        ([(0, 4, 3)], 8, [[14, 25, 36]], "After the first token, each step has one row."),
+        ([(0, 6, 1)], 4, [[26]], "A token comes only when the whole prompt has run."),
+        ([(5, 1, 1), (50, 1, 1)], 4, [[16], [61]], "An idle server waits for the next arrival."),
+        ([(0, 2, 3), (1, 5, 2)], 4, [[12, 26, 39], [39, 50]], "A request joins at the next step, after decode rows."),
+    ]:
+        described = f"requests={requests}, a=10, b=1, budget={budget}"
+        got = [np.asarray(times).tolist() for times in attempt(answer, described, list(requests), 10, 1, budget)]
+        if got != expected:
+            raise Wrong(f"With {described}, expected {expected} but got {got}. {why}")
+
+
+class _Token(int):
+    """Counts how often any token is compared or looked up."""
+
+    uses = 0
+
+    def __eq__(self, other: object) -> bool:
+        _Token.uses += 1
+        return int.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        _Token.uses += 1
+        return int.__hash__(self)
+
+
+def prefix_tree(answer: Any) -> None:
+    for prompts, expected in [
+        ([[1, 2], [1, 3]], ([0, 1], 3)),
+        ([[1, 2], [1, 2]], ([0, 1], 2)),
+        ([[1, 2, 3], [4, 2, 3], [1, 2, 3, 5]], ([0, 0, 3], 7)),
+        ([[1, 2, 3], [1, 2], [1, 4, 3]], ([0, 1, 1], 5)),
+    ]:
+        reused, cells = attempt(answer, f"prompts={prompts}", [list(prompt) for prompt in prompts])
+        if (list(reused), cells) != expected:
+            raise Wrong(f"With prompts={prompts}, expected {expected} but got {(reused, cells)}.")
+    many = [[_Token(token) for token in [*range(100), 1000 + request]] for request in range(100)]
+    _Token.uses = 0
+    attempt(answer, "100 prompts", many)
+    if _Token.uses > 12 * sum(map(len, many)):
+        raise Wrong(f"With 100 prompts of 101 tokens, you looked at tokens {_Token.uses:,} times. Walk down a tree.")
+
+
+def speculative_loop(answer: Any) -> None:
+    prompt = [9, 400, 41]
+    truth = greedy_tokens(prompt, 16)
+    for length, guesses, right, steps in [(3, 0, 0, 3), (7, 2, 2, 3), (4, 2, 0, 4), (8, 3, 1, 5), (6, 3, 3, 3)]:
+
+        def draft(text: list[int], guesses: int = guesses, right: int = right) -> list[int]:
+            following = truth[len(text) - len(prompt) :][:guesses]
+            return [token ^ (place == right) for place, token in enumerate(following)]
+
+        engine = CountingEngine()
+        described = f"count={length} and a draft of {guesses} guesses whose first {right} are right"
+        got = [int(token) for token in attempt(answer, described, engine, list(prompt), length, draft)]
+        if got != truth[:length]:
+            raise Wrong(f"With {described}, expected {truth[:length]} but got {got}. Are wrong guesses' cells removed?")
+        if len(engine.rows) > steps:
+            raise Wrong(f"With {described}, you took {len(engine.rows)} steps, where {steps} would do.")
+
+
 EXERCISES: dict[str, Exercise] = {
-    "chunk_for_gap": prediction(
+    "chunk_for_gap": count(
         72,
         "Find the rows that fit in the time, then leave room for the decoding requests.",
         {
@@ -63,12 +135,14 @@ EXERCISES: dict[str, Exercise] = {
         },
     ),
     "shortest_first": shortest_first,
-    "shared_cells": prediction(
+    "simulate_server": simulate_server,
+    "shared_cells": count(
         1000 + 20 * 100,
         "Count the prefix once, and the rest for each request.",
         {22_000: "That is without sharing.", 2000: "The prefix needs cells too, once."},
     ),
     "reusable_length": reusable_length,
+    "prefix_tree": prefix_tree,
     "tokens_per_step": prediction(
         1 + 0.8 + 0.8**2 + 0.8**3,
         "A guess counts only if all before it were right too.",
@@ -78,4 +152,5 @@ EXERCISES: dict[str, Exercise] = {
         },
     ),
     "accepted_tokens": accepted_tokens,
+    "speculative_loop": speculative_loop,
 }

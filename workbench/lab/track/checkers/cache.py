@@ -1,0 +1,224 @@
+"""The checkers of stages 3 and 4."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from workbench.lab.exercises.judge import Wrong
+from workbench.lab.track.checkers.attention import OFFSET, mask_without_offset, prompts
+from workbench.lab.track.checkers.compare import (
+    RESULT,
+    Case,
+    Checker,
+    Facts,
+    Function,
+    Trial,
+    with_parts,
+)
+from workbench.lab.track.checkers.inputs import CONFIG, some_tokens, tiny_weights, values
+from workbench.lab.track.given import Array, Layer, Weights
+from workbench.lab.track.parts import mine, reference
+
+STALE = "Attention read cells that hold no token. It may read only the filled ones."
+
+
+def filled(tokens: list[int]) -> Any:
+    """NaN stands for whatever an earlier text has left in the other cells."""
+    cache = reference("KVCache")(CONFIG, 16)
+    cache.keys[:] = np.nan
+    cache.values[:] = np.nan
+    with mine.replaced({}):
+        for token in tokens:
+            mine.one_token(tiny_weights(), cache, token)
+    return cache
+
+
+def _case(cached: int, **more: Any) -> Case:
+    return {"weights": tiny_weights(), "cache": filled(some_tokens(cached, seed=9)), **more}
+
+
+def _cache_facts(result: Any, case: Case) -> Facts:
+    cache = case["cache"]
+    held = {"cache.keys": cache.keys[:, : cache.length], "cache.values": cache.values[:, : cache.length]}
+    return {"cache.length": cache.length, RESULT: result} | held
+
+
+def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
+    """Store in both layers, step after step, as the forward pass will."""
+    cache = kind(CONFIG, context)
+    facts = {"a new cache's keys": cache.keys.copy(), "a new cache's length": cache.length}
+    for step, rows in enumerate(rows_of_each_step, 1):
+        before = cache.length
+        for index in range(CONFIG.layers):
+            k, v = (values(rows, CONFIG.kv_heads, CONFIG.head_size, seed=4 * step + 2 * index + i) for i in (0, 1))
+            call = f"store in step {step}, layer {index}"
+            if before + rows > context:
+                try:
+                    cache.store(index, k, v)
+                except ValueError:
+                    return facts | {"a store past the last cell": "a ValueError"}
+                return facts | {"a store past the last cell": "accepted"}
+            keys, stored = cache.store(index, k, v)
+            if cache.length != before:
+                raise Wrong("store must leave `length` as it is: the other layers have yet to store the same tokens.")
+            facts |= {f"the keys from {call}": keys.copy(), f"the values from {call}": stored.copy()}
+        cache.length += rows
+    return facts | {"cache.keys": cache.keys, "cache.values": cache.values}
+
+
+def no_more_work(got: Trial, expected: Trial) -> str:
+    """Counts rows multiplied, and readings of the weights."""
+    if sum(got.steps) > sum(expected.steps):
+        return (
+            f"{sum(got.steps)} rows went through the layers, where {sum(expected.steps)} would do. "
+            "Only a token that is not in the cache, and whose successor is needed, has to."
+        )
+    if got.logit_rows > expected.logit_rows:
+        return f"{got.logit_rows} rows got logits, where {expected.logit_rows} would do. Nobody reads the others."
+    if len(got.steps) > len(expected.steps):
+        return (
+            f"it read the weights {len(got.steps)} times, where {len(expected.steps)} would do. Rows must share them."
+        )
+    if max(got.steps) > got.case.get("batch_size", np.inf):
+        return f"a step had {max(got.steps)} rows, which is more than batch_size."
+    return ""
+
+
+def _counting_from_zero(part: str) -> Function:
+    def project(weights: Weights, layer: Layer, x: Array, positions: Array) -> Any:
+        return reference("project")(weights, layer, x, positions - positions[0])
+
+    return with_parts(part, project=project)
+
+
+def _without_advancing(part: str) -> Function:
+    def slip(weights: Weights, cache: Any, tokens: Any) -> Array:
+        before = cache.length
+        x = reference(part)(weights, cache, tokens)
+        cache.length = before
+        return x
+
+    return slip
+
+
+def _only_its_own(q: Array, k: Array, v: Array, _visible: Array) -> Array:
+    return reference("attention")(q, k[-len(q) :], v[-len(q) :], np.tri(len(q), dtype=bool))
+
+
+def _step_slips(part: str) -> dict[str, Function]:
+    return {
+        "The positions start at 0. They must go on from cache.length.": _counting_from_zero(part),
+        "After the last layer, cache.length must grow.": _without_advancing(part),
+        "Attention reads only the new k and v. Give it what `store` returns.": with_parts(
+            part, attention=_only_its_own
+        ),
+    }
+
+
+def _prefills() -> Iterator[Case]:
+    for cached, length in [(0, 1), (0, 2), (3, 5)]:
+        yield _case(cached, prompt=some_tokens(length))
+
+
+def lean_prefill(weights: Weights, cache: Any, prompt: list[int]) -> Array:
+    """Fewer logits than `naive_prefill`, which shows whether an answer uses the prefill that it is given."""
+    rows = [mine.one_token(weights, cache, token) for token in prompt]
+    return mine.logits(weights, rows[-1])[0]
+
+
+def _generations() -> Iterator[Case]:
+    for prefill in (reference("naive_prefill"), lean_prefill):
+        yield from (case | {"prefill": prefill} for case in prompts())
+
+
+def _generation_work(got: Trial, expected: Trial) -> str:
+    found = no_more_work(got, expected)
+    return (
+        f"{found} Does it call the `prefill` that it is given?"
+        if found and got.case["prefill"] is lean_prefill
+        else found
+    )
+
+
+def _batched_prefills() -> Iterator[Case]:
+    for cached, length, size in [(0, 1, 2), (0, 2, 2), (0, 3, 2), (0, 4, 2), (0, 3, 4), (0, 3, 1), (3, 7, 3)]:
+        yield _case(cached, prompt=some_tokens(length), batch_size=size)
+
+
+def _edits() -> Iterator[Case]:
+    for old, new in [
+        ([], [4]),
+        ([4], [4, 5]),
+        ([4, 5], [4, 6]),
+        ([4, 5], [4, 5]),
+        ([4, 5, 6], [4, 5]),
+        ([4, 5, 6], [4, 9, 6, 7]),
+        ([4, 5, 6], [4, 5, 6, 7, 8, 9, 1]),
+    ]:
+        yield {"weights": tiny_weights(), "cache": filled(old), "old": old, "new": new, "batch_size": 2}
+
+
+def _keeping(kept: Function) -> Function:
+    def slip(weights: Weights, cache: Any, old: list[int], new: list[int], batch_size: int) -> Array:
+        cache.length = kept(old, new)
+        return mine.batched_prefill(weights, cache, new[cache.length :], batch_size)
+
+    return slip
+
+
+def _on_a_cache(part: str, cases: Any, axes: tuple[str, ...], slips: dict[str, Function]) -> Checker:
+    return Checker(part, cases, axes, slips, _cache_facts, no_more_work, if_nan=STALE)
+
+
+CHECKERS = [
+    Checker(
+        "KVCache",
+        lambda: (
+            {"context": n, "rows_of_each_step": rows} for n, rows in [(3, [1]), (3, [1, 1]), (7, [3, 4]), (1, [1, 1])]
+        ),
+        facts=lambda facts, _: facts,
+        drive=_use_cache,
+    ),
+    _on_a_cache(
+        "one_token",
+        lambda: (_case(cached, token=7) for cached in (0, 1, 5)),
+        ("row", "value"),
+        _step_slips("one_token"),
+    ),
+    _on_a_cache("naive_prefill", _prefills, ("token",), {}),
+    Checker("generate_cached", _generations, work=_generation_work),
+    _on_a_cache("split_prefill", _prefills, ("token",), {}),
+    _on_a_cache(
+        "many_tokens",
+        lambda: (_case(cached, tokens=some_tokens(rows)) for cached, rows in [(0, 1), (0, 2), (1, 2), (4, 5)]),
+        ("row", "value"),
+        _step_slips("many_tokens")
+        | {
+            OFFSET: with_parts("many_tokens", causal_mask=mask_without_offset),
+            "Rows see later rows of their batch: the causal mask is missing.": with_parts(
+                "many_tokens", causal_mask=lambda queries, keys: np.ones((len(queries), len(keys)), bool)
+            ),
+        },
+    ),
+    _on_a_cache(
+        "batched_prefill",
+        _batched_prefills,
+        ("token",),
+        {
+            "Those are the logits of the last batch's first row. Take its last.": with_parts(
+                "batched_prefill", many_tokens=lambda *arguments: reference("many_tokens")(*arguments)[:1]
+            )
+        },
+    ),
+    _on_a_cache(
+        "prefill_edit",
+        _edits,
+        ("token",),
+        {
+            "Stop at the first difference: every later key depends on it.": _keeping(
+                lambda old, new: sum(a == b for a, b in zip(old, new[:-1], strict=False))
+            )
+        },
+    ),
+]

@@ -1,0 +1,67 @@
+"""Watch an answer run, to see that it does the work itself, and that it ends."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from workbench.files import PACKAGE
+from workbench.lab.exercises.judge import Wrong
+from workbench.lab.track.parts import STAGE_OF
+
+MOST_CALLS = 2_000_000
+PARTS = list(STAGE_OF)
+SOLUTIONS = PACKAGE / "lab" / "track" / "solutions"
+# The maths, the engine and its cells. An answer may use the rest, such as a model's config.
+ENGINE = [PACKAGE / name for name in ("backends", "cache", "engine", "serving")]
+
+
+@functools.cache
+def _home(file: str) -> str:
+    parents = Path(file).resolve().parents
+    return "solutions" if SOLUTIONS in parents else "engine" if any(folder in parents for folder in ENGINE) else ""
+
+
+def _objection(part: str, code: Any) -> str:
+    home = _home(code.co_filename)
+    name = code.co_qualname.partition(".")[0]
+    if home == "engine":
+        return f"Your {part} calls the workbench's own `{code.co_qualname}`. Write it yourself: this is your engine."
+    if home == "solutions" and name in PARTS[PARTS.index(part) :]:
+        return f"Your {part} calls the reference's `{name}`. It may use only the parts that come before it."
+    return ""
+
+
+def refuse_if_borrowed(part: str, function: Any) -> None:
+    """For compiled functions, whose calls cannot be watched."""
+    if inspect.isfunction(function) and (objection := _objection(part, function.__code__)):
+        raise Wrong(objection)
+
+
+@contextlib.contextmanager
+def own_work(part: str) -> Iterator[None]:
+    objections = []
+    calls = 0
+
+    def watch(frame: FrameType, event: str, _argument: Any) -> None:
+        nonlocal calls
+        calls += 1
+        if calls > MOST_CALLS:
+            objections.append(f"Your {part} does not seem to end. Does something change in each round of its loop?")
+        elif event == "call" and (objection := _objection(part, frame.f_code)):
+            objections.append(objection)
+        if objections:
+            raise Wrong(objections[0])
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+        if objections:  # also if the answer caught it
+            raise Wrong(objections[0])
