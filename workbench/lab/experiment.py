@@ -1,6 +1,7 @@
 """`lab.Experiment`: time arms in turns, record anything else, and keep it all with its charts and a takeaway."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from IPython.display import display
 from matplotlib.figure import Figure
 from pandas import DataFrame
 
+from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import file_name
 from workbench.lab import guard, views
@@ -22,11 +24,13 @@ from workbench.lab.parameters import from_text, injected_names, name_list, size_
 from workbench.lab.store import IMAGE_KINDS, Store
 from workbench.measure.machine import describe_machine, machine_text
 from workbench.measure.turns import MOST_REPEATS, Arm, time_arms
+from workbench.model.model import Model
 from workbench.results.format import Chart, Measurement, Results, now
 from workbench.results.frames import Data, from_frame, to_frame
 from workbench.results.statistics import caveats
 
 QUICK_REPEATS = 2
+USUAL_STEP_SECONDS = 0.012  # of one row. The lessons' default sizes are written for this.
 
 Arms = Mapping[Any, Callable[[], object] | Arm] | Iterable[Arm]
 
@@ -71,6 +75,7 @@ class Experiment:
         if self.quick not in (True, False):
             raise WorkbenchError(f"quick must be True or False, not {quick!r}.")
         whole_number("repeats", repeats, 1, MOST_REPEATS)
+        self._step_seconds = 0.0
         self._state = notebook_state()
         self._versions = self._state.versions if self._state else frozenset()
         self.store = self._open_store(self._state.parameters if self._state else {}, repeats)
@@ -85,19 +90,48 @@ class Experiment:
             _stores[place] = (settings, store)
         return _stores[place][1]
 
-    def size(self, name: str, value: Any, quick: int, low: int = 1, own: int | None = None) -> int:
-        """A size parameter. Unless the caller set it, `own` takes its place, or a quick run shrinks it to `quick`."""
+    def fit_to(self, model: Model, threads: int | None = None, fit: bool = True) -> None:
+        """Time a few steps. Where they are slow, sizes that stand at their `default` shrink to match."""
+        fit = from_text(fit) if isinstance(fit, str) else fit
+        if fit not in (True, False):
+            raise WorkbenchError(f"fit must be True or False, not {fit!r}.")
+        self._step_seconds = 0.0
+        if fit and not self.quick:
+            engine = Engine(model, context=1, threads=threads)
+            (step,) = time_arms([Arm("step", lambda: engine.decode(0), unit="s", before=engine.reset)], 8)
+            self._step_seconds = step.low
+
+    def _divisor(self, name: str, is_default: bool) -> int:
+        """A power of two, so that similar machines measure the same sizes."""
+        slowness = self._step_seconds / USUAL_STEP_SECONDS if is_default and name not in self.set_by_caller else 1
+        return 2 ** round(math.log2(max(slowness, 1)))
+
+    def _fitted(self, name: str, asked: Any, used: Any) -> Any:
+        reason = f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
+        return self._settle(name, asked, used, reason)
+
+    def size(
+        self, name: str, value: Any, quick: int, low: int = 1, own: int | None = None, default: int | None = None
+    ) -> int:
+        """A size parameter. Unless the caller set it, `own` takes its place, or it shrinks, at most to `quick`."""
         size = whole_number(name, value, low)
         if own is not None and name not in self.set_by_caller:
             if self._state:
                 self._state.settle(self.name, name, own)
                 self._versions = self._state.versions
             return self._settle(name, size, whole_number(name, own, low), "To fit your prompt_file")
+        if (divisor := self._divisor(name, size == default)) > 1:
+            return self._fitted(name, size, max(size // divisor, quick))
         return self._settle(name, size, min(size, quick) if self._shrinks(name) else size)
 
-    def sizes(self, name: str, value: Any, quick: list[int], low: int = 1) -> list[int]:
+    def sizes(
+        self, name: str, value: Any, quick: list[int], low: int = 1, default: list[int] | None = None
+    ) -> list[int]:
         """The same for a list of sizes."""
         sizes = size_list(name, value, low)
+        if (divisor := self._divisor(name, sizes == default)) > 1:
+            largest = max(sizes[-1] // divisor, quick[-1])
+            return self._fitted(name, sizes, sorted({min(size, largest) for size in sizes}))
         return self._settle(name, sizes, quick if self._shrinks(name) else sizes)
 
     def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:

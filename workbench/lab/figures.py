@@ -10,6 +10,9 @@ PUBLISHED = {
     "phases, short prompt": lambda: to_frame(sources.published_phases("short")),
     "phases, long prompt": lambda: to_frame(sources.published_phases("long")),
     "decode by depth": lambda: to_frame(sources.published_depths()),
+    "upstream": lambda: DataFrame(sources.published_upstream()).astype(
+        {"depth": int, "decode_tok_s_before": float, "decode_tok_s_after": float}
+    ),
     "soak": lambda: DataFrame(sources.published_soak(), columns=["depth_from", "depth_to", "requests", "tok_s"]),
 }
 

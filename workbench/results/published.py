@@ -68,6 +68,11 @@ def published_depths() -> list[Measurement]:
     ]
 
 
+def published_upstream() -> list[dict[str, str]]:
+    """Decode speed before and after each of the two changes that llama.cpp merged."""
+    return _table("kv-index-upstream")
+
+
 def published_soak() -> list[tuple[int, int, int, float]]:
     """(from depth, to depth, requests, decode tok/s), with the index."""
     return [

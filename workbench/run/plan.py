@@ -139,6 +139,8 @@ def points(plan: Plan) -> list[Point]:
         for chosen in itertools.product(*grid.values()):
             place = dict(zip(grid, chosen, strict=True))
             parameters = own_parameters(plan.parameters | place, known[path], plan.quick)
+            if "fit" in known[path] and not plan.quick:  # the points' sizes must not follow the machine's mood
+                parameters.setdefault("fit", False)
             model = str((known[path] | parameters).get("model") or "")
             prompt = str((known[path] | parameters).get("prompt_file") or "")
             model_stamp, prompt_stamp = (stamp_once(name) if name else () for name in (model, prompt))
