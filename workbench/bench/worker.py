@@ -1,32 +1,18 @@
-"""A `Timer` in a process of its own, where its library's threads and crashes cannot reach the others."""
+"""A `Timer` in a process of its own, so that engines cannot disturb each other."""
 
-import os
-import signal
-import threading
 import time
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
-from loky.backend import get_context
-
 from workbench.bench.peers import Setup, Test, Timer
+from workbench.bench.process import start_process
 from workbench.errors import WorkbenchError
-from workbench.signals import kill_tree
 from workbench.sources.load import load
 
 SETTLE_SECONDS = 0.05  # the last engine's threads spin for a moment before they sleep
 
 _timer: Timer  # in the worker's process
-
-
-def _prepare(parent: int) -> int:
-    """Returns the worker's process id."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C here too, and the parent acts on it
-    os.dup2(2, 1)  # whatever a library prints must not land among the results
-    threading.Thread(target=lambda: (psutil.Process(parent).wait(), os._exit(1)), daemon=True).start()
-    return os.getpid()
 
 
 def _load(setup: Setup) -> dict[str, Any]:
@@ -44,10 +30,7 @@ class Worker:
 
     def __init__(self, setup: Setup, stack: ExitStack) -> None:
         self.setup = setup
-        # Unlike "spawn", loky's way of starting a process does not run the caller's script again.
-        self._pool = stack.enter_context(ProcessPoolExecutor(1, get_context("loky")))
-        self.pid = self._result(self._pool.submit(_prepare, os.getpid()))
-        stack.callback(kill_tree, self.pid)
+        self._pool, self.pid = start_process(stack)
         self._loading = self._pool.submit(_load, setup)
 
     @property

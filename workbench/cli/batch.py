@@ -1,51 +1,13 @@
-"""`check`, `sweep` and `compare`."""
+"""`sweep` and `compare`."""
 
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
-from workbench.cli.options import AddCommand, add_run_options, expanded
-from workbench.errors import WorkbenchError, real_number
+from workbench.cli.options import AddCommand, add_run_options, expanded, print_table, printable
+from workbench.errors import WorkbenchError
 from workbench.files import announce
-from workbench.outputs import check_inputs_are_safe
 
 DEFAULT_PASSES = 7
-
-
-def _printable(text: str) -> str:
-    """Text from handed-in files must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
-def _print_table(lines: Sequence[Sequence[str]]) -> None:
-    plain = [list(map(_printable, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
-    for line in plain:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-
-
-def check(arguments: Namespace) -> None:
-    from workbench.results.tables import write_csv
-    from workbench.run.marking import Mark, mark
-
-    timeout = real_number("--timeout", arguments.timeout, 1)
-    columns = ["notebook", "exercise", "status", "problem"]
-    paths = [Path(name) for name in expanded(arguments.notebooks)]
-    if arguments.output.suffix.lower() == ".ipynb":  # as from `-o handed-in/*.ipynb`
-        raise WorkbenchError(
-            f"-o would replace the notebook {arguments.output}. Name a file for the marks: -o marks.csv"
-        )
-    check_inputs_are_safe([arguments.output], paths)
-    if not any(path.is_file() for path in paths):
-        raise WorkbenchError(f"There is no notebook file {paths[0]}. Name files such as handed-in/*.ipynb.")
-    marks: list[Mark] = []
-    for path in paths:
-        announce(f"Running {path}")
-        marks += mark(path, timeout)
-        write_csv(arguments.output, columns, map(asdict, marks))
-    _print_table([columns, *([m.notebook, m.exercise, m.status, m.problem[:100]] for m in marks)])
-    announce(f"Wrote {arguments.output}.")
 
 
 def sweep(arguments: Namespace) -> None:
@@ -65,14 +27,14 @@ def sweep(arguments: Namespace) -> None:
     plan.quick |= arguments.quick
     points = plans.points(plan)
     if arguments.dry_run:
-        _print_table([[point.lesson, repr(point.parameters)] for point in points])
+        print_table([[point.lesson, repr(point.parameters)] for point in points])
         return
     inputs = [*files, *plan.lessons]
     failures, compared = sweep(
         points, arguments.output, arguments.timeout, arguments.scheduler, inputs, arguments.passes
     )
     for line in [*compared.findings, *(f"warning: {warning}" for warning in compared.warnings)]:
-        announce(_printable(line))
+        announce(printable(line))
     print(arguments.output / "index.html")
     if failures:
         raise WorkbenchError(
@@ -90,21 +52,13 @@ def compare(arguments: Namespace) -> None:
         bounds = f"{entry.difference.low:.2f} to {entry.difference.high:.2f}" if entry.difference else ""
         where = [entry.row.lesson, entry.row.experiment, entry.case, entry.run.label]
         lines.append([*where, ratio, entry.verdict, bounds, entry.differs_in])
-    _print_table(lines)
+    print_table(lines)
     for warning in compared.warnings:
-        announce(f"warning: {_printable(warning)}")
+        announce(f"warning: {printable(warning)}")
     print(arguments.output / "index.html")
 
 
 def add_commands(command: AddCommand) -> None:
-    parser = command("check", "Run handed-in notebooks and list which exercises pass. This executes their code.")
-    parser.add_argument("notebooks", nargs="+", type=Path, metavar="NOTEBOOK")
-    parser.add_argument("--timeout", type=float, default=300, metavar="S", help="seconds per notebook (default: 300)")
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("check.csv"), metavar="FILE", help="default: check.csv"
-    )
-    parser.set_defaults(run=check)
-
     parser = command("sweep", "Run lessons at every point of a grid. Run it again to resume.")
     parser.add_argument("lessons", nargs="+", metavar="LESSON", help="a name, a number, a notebook or a .toml file")
     parser.add_argument("--grid", action="append", default=[], metavar="NAME=A,B", help="one run for each item")

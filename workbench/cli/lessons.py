@@ -8,10 +8,12 @@ from workbench.errors import WorkbenchError
 
 
 def lab(arguments: Namespace) -> int:
-    from workbench.run.copies import copy_lessons
+    from workbench.run.copies import copy_lessons, hand_out
     from workbench.run.lab import open_lab
 
-    copy_lessons(arguments.folder, solutions=not arguments.no_solutions)
+    own = [Path(name) for name in dict.fromkeys(expanded(arguments.add))]
+    hand_out(own, arguments.folder, not arguments.no_solutions)
+    copy_lessons(arguments.folder, not arguments.no_solutions, skipping=[path.name for path in own])
     return 0 if arguments.copy_only else open_lab(arguments.folder, arguments.jupyter_options)
 
 
@@ -39,6 +41,7 @@ def add_commands(command: AddCommand) -> None:
     parser.epilog = "Other options go to JupyterLab. Write them with an equals sign: --no-browser --port=8890."
     parser.add_argument("folder", nargs="?", type=Path, default=Path("lessons"), metavar="DIR", help="default: lessons")
     parser.add_argument("--no-solutions", action="store_true", help="leave the solutions out, for students")
+    parser.add_argument("--add", nargs="+", action="extend", default=[], metavar="NOTEBOOK", help="also copy your own")
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.set_defaults(run=lab, jupyter_options=[])
 
@@ -47,6 +50,8 @@ def add_commands(command: AddCommand) -> None:
     parser.set_defaults(run=new)
 
     parser = command("run", "Execute lessons with papermill, and write their results, charts and an index.html.")
-    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="a name, a number or a path (default: all)")
+    parser.add_argument(
+        "lessons", nargs="*", metavar="LESSON", help="a name, a number, a path, or build (default: the lessons)"
+    )
     add_run_options(parser, "results")
     parser.set_defaults(run=run)

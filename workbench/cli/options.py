@@ -51,6 +51,18 @@ def expanded(names: Iterable[str | Path]) -> list[str]:
     return found
 
 
+def printable(text: str) -> str:
+    """Text from handed-in files must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def print_table(lines: Sequence[Sequence[str]]) -> None:
+    plain = [list(map(printable, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
+    for line in plain:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
 def add_type(parser: argparse.ArgumentParser, default: str | None) -> None:
     meaning = default or "a GGUF file's own, otherwise f16"
     parser.add_argument(

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import nbformat
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce, file_name, move, read_text, shipped, write_text
-from workbench.outputs import new_archive
+from workbench.outputs import check_inputs_are_safe, new_archive
 from workbench.run.notebooks import all_lessons, course_pages, read_notebook
 
 COPIED = ".workbench-copies.json"  # for each copy, what it was when it was made
@@ -18,11 +20,15 @@ TEMPLATE_NAME = "my_experiment"
 Fingerprints = dict[str, bool]  # of one file's versions, each with whether it holds the solutions
 
 
+def _is_solution(cell: Any) -> bool:
+    return "solution" in cell.metadata.get("tags", [])
+
+
 def as_copied(path: Path, solutions: bool) -> str:
     if solutions or path.suffix != ".ipynb":
         return path.read_text("utf-8")
     notebook = read_notebook(path)
-    notebook.cells = [cell for cell in notebook.cells if "solution" not in cell.metadata.get("tags", [])]
+    notebook.cells = [cell for cell in notebook.cells if not _is_solution(cell)]
     return nbformat.writes(notebook) + "\n"
 
 
@@ -66,12 +72,12 @@ def _refresh(lesson: Path, copy: Path, made_from: Fingerprints, released: Finger
     return {fingerprint(text): solutions}
 
 
-def copy_lessons(folder: Path, solutions: bool = True) -> None:
+def copy_lessons(folder: Path, solutions: bool = True, skipping: Collection[str] = ()) -> None:
     """Copy the lessons and pages that `folder` lacks, and refresh those that nobody has edited."""
     record = _read_record(folder / COPIED)
     before = dict(record)
     released = _read_record(shipped("data") / "released-lessons.json")  # copies of these came without a record
-    for lesson in [*course_pages(), *all_lessons()]:
+    for lesson in (path for path in [*course_pages(), *all_lessons()] if path.name not in skipping):
         copy = folder / lesson.name
         if not os.path.lexists(copy):
             write_text(copy, text := as_copied(lesson, solutions))
@@ -82,6 +88,29 @@ def copy_lessons(folder: Path, solutions: bool = True) -> None:
             announce(f"warning: {copy} was there already, and holds solutions. Delete it to get a copy without.")
     if record != before:
         write_text(folder / COPIED, json.dumps(record, indent=1))
+
+
+def _without_outputs(path: Path, solutions: bool) -> str:
+    notebook = read_notebook(path)
+    notebook.metadata.pop("widgets", None)
+    notebook.cells = [cell for cell in notebook.cells if solutions or not _is_solution(cell)]
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.outputs = []
+        cell.execution_count = None
+    return nbformat.writes(notebook) + "\n"
+
+
+def hand_out(notebooks: Sequence[Path], folder: Path, solutions: bool = True) -> None:
+    """Copy a teacher's own notebooks, without their outputs. A file that one would replace goes to `earlier/`."""
+    if len({path.name for path in notebooks}) < len(notebooks):
+        raise WorkbenchError("Two of the notebooks have the same file name. Rename one.")
+    check_inputs_are_safe([folder / path.name for path in notebooks], notebooks)
+    texts = {folder / path.name: _without_outputs(path, solutions) for path in notebooks}
+    for copy, text in texts.items():
+        if copy.exists() and read_text(str(copy)) != text:
+            move(copy, kept := new_archive(folder) / copy.name)
+            announce(f"The earlier {copy.name} is now {kept}.")
+        write_text(copy, text)
 
 
 def new_notebook(name: str) -> Path:

@@ -1,17 +1,38 @@
-"""`workbench check`: run handed-in notebooks, and list which exercises pass. This executes the students' code."""
+"""`workbench check`: judge the exercises of handed-in notebooks. This executes the students' code."""
 
-import re
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from workbench.bench.process import start_process
 from workbench.errors import WorkbenchError
-from workbench.run.execute import execute
+from workbench.run import answers
 from workbench.run.notebooks import all_lessons, read_notebook
 
-CALL = re.compile(r"""\bcheck\(\s*["'](\w+)["']""")
+Cells = list[str]  # the sources of a notebook's code cells
+
+# Copies of the first release's lessons, which import `workbench.teach`, have these exercises.
+FIRST_RELEASE = {
+    "00_start": ["answer_time", "greedy_loop"],
+    "01_cpu_split": ["split_gain", "split_prefill"],
+    "02_gpu_split": ["launch_limit", "honest_timer"],
+    "03_cpu_batching": ["knee", "chunked_prefill"],
+    "04_gpu_batching": ["padding_share", "offset_mask"],
+    "05_four_phases": ["amdahl", "end_to_end"],
+    "06_kv_cache": ["cache_size", "drop_and_shift"],
+    "07_kv_index": ["scan_gain", "index_lookup"],
+    "08_soak": ["depth_share", "drift"],
+    "09_model_zoo": ["tied_share", "quantise_block"],
+    "10_roofline": ["decode_roof", "roofline"],
+    "11_continuous_batching": ["chunk_for_gap", "shortest_first"],
+    "12_prefix_sharing": ["shared_cells", "reusable_length"],
+    "13_speculation": ["tokens_per_step", "accepted_tokens"],
+}
 
 
 @dataclass(frozen=True)
@@ -22,33 +43,82 @@ class Mark:
     problem: str
 
 
-def _named(notebook: Any) -> list[str]:
-    return [name for cell in notebook.cells if cell.cell_type == "code" for name in CALL.findall(cell.source)]
+def _code(path: Path) -> Cells:
+    return [cell.source for cell in read_notebook(path).cells if cell.cell_type == "code"]
 
 
-def _expected(notebook: Any) -> list[str]:
-    """All the exercises of the lessons that this notebook came from, so that deleting one does not hide it."""
-    named = set(_named(notebook))
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    lessons = {path.stem: _named(read_notebook(path)) for path in all_lessons()}
-    return [name for stem, own in lessons.items() if named & set(own) or f'"{stem}"' in code for name in own]
+def _named(cells: Cells, *functions: str) -> list[str]:
+    names = (name for function in functions for source in cells for name in answers.calls_in_text(source, function))
+    return list(dict.fromkeys(names))
 
 
-def _verdicts(notebook: Any) -> Iterator[tuple[str, str]]:
-    for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            if found := output.get("metadata", {}).get("workbench_exercise"):
-                yield found["name"], found["status"]
+def read_key(path: Path) -> Cells:
+    """A teacher's own notebook."""
+    if not _named(cells := _code(path), "check", "exercise"):
+        raise WorkbenchError(f"The key {path} has no exercise. Name the notebook that you handed out.")
+    return cells
 
 
-def mark(path: Path, timeout: float) -> list[Mark]:
-    """Run with quick sizes in a scratch folder, past any error. Saved outputs count for nothing."""
+@functools.cache
+def _lessons() -> dict[str, list[str]]:
+    return {path.stem: _named(_code(path), "check") for path in all_lessons()}
+
+
+def _expected(cells: Cells, keys: Sequence[Cells]) -> list[str]:
+    """All the exercises of the notebook that this one came from, so that deleting one does not hide it."""
+    named = _named(cells, "check")
+    code = "\n".join(cells)
+    set_by_keys = [_named(key, "check", "exercise") for key in keys]
+    lessons = FIRST_RELEASE if "workbench.teach" in code else _lessons()
+    sources = [own for own in set_by_keys if set(named) & set(own)]
+    sources = sources or [own for stem, own in lessons.items() if set(named) & set(own) or f'"{stem}"' in code]
+    return list(dict.fromkeys(name for own in [*(sources or set_by_keys), named] for name in own))
+
+
+def _start(stack: ExitStack) -> ProcessPoolExecutor:
+    scratch = stack.enter_context(TemporaryDirectory(prefix="workbench-check-", ignore_cleanup_errors=True))
+    pool, _ = start_process(stack)
+    pool.submit(answers.enter, scratch).result()  # imports the workbench, outside any exercise's time
+    return pool
+
+
+def mark(path: Path, timeout: float, keys: Sequence[Cells] = ()) -> list[Mark]:
+    """Each exercise has `timeout` seconds. Saved outputs count for nothing."""
     try:
-        expected = _expected(read_notebook(path))
-        with TemporaryDirectory(prefix="workbench-check-", ignore_cleanup_errors=True) as scratch:
-            run = execute(path, {"quick": True}, timeout, folder=scratch, allow_errors=True)
+        cells = _code(path)
     except WorkbenchError as error:
         return [Mark(str(path), "", "not run", str(error))]
-    verdicts = dict(_verdicts(run.notebook))
-    problem = run.failure or ("" if expected else "it has no exercise")
-    return [Mark(str(path), name, verdicts.get(name, "not run"), problem) for name in expected or [""]]
+    marks = []
+    with ExitStack() as stack:
+        pool = None
+        for name in _expected(cells, keys):
+            pool = pool or _start(stack)
+            key = next((key for key in keys if name in _named(key, "exercise")), [])
+            try:
+                status, problem = pool.submit(answers.judge, name, cells, key).result(timeout)
+            except (TimeoutError, BrokenProcessPool) as error:
+                status = "failed"
+                is_slow = isinstance(error, TimeoutError)
+                problem = f"It ran past its limit of {timeout:g} s." if is_slow else "It crashed Python."
+                stack.close()
+                pool = None
+            marks.append(Mark(str(path), name, status, problem))
+    return marks or [Mark(str(path), "", "not run", "It has no exercise.")]
+
+
+def gradebook(marks: Sequence[Mark], by_folder: bool = False) -> list[dict[str, object]]:
+    """A line for each student, who is a notebook or the folder that holds it."""
+    students: dict[str, list[Mark]] = {}
+    for own in marks:
+        students.setdefault(str(Path(own.notebook).parent) if by_folder else own.notebook, []).append(own)
+    lines = []
+    for student, theirs in students.items():
+        statuses = {own.exercise: own.status for own in theirs if own.exercise}
+        problems = (
+            f"{own.exercise or Path(own.notebook).name}: {own.problem.partition(chr(10))[0] or own.status}"
+            for own in theirs
+            if own.problem or own.status != "passed"
+        )
+        totals = {"student": student, "passed": list(statuses.values()).count("passed"), "out of": len(statuses)}
+        lines.append(statuses | totals | {"problems": " | ".join(problems)})
+    return lines

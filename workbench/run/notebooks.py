@@ -12,9 +12,16 @@ from workbench.files import read_text, shipped
 from workbench.lab.parameters import assignments, check_names, from_text, split_list
 from workbench.measure.turns import MOST_REPEATS
 
+TRACK = "build"
+
 
 def all_lessons() -> list[Path]:
     return sorted(shipped("notebooks").glob("*.ipynb"))
+
+
+def is_stage(path: Path) -> bool:
+    """Whether it belongs to the track on which a reader builds an engine."""
+    return path.stem.startswith(f"{TRACK}_")
 
 
 def course_pages() -> list[Path]:
@@ -23,11 +30,14 @@ def course_pages() -> list[Path]:
 
 
 def find_lesson(name: str) -> Path:
-    """A lesson by path, by name ("03_cpu_batching" or "cpu_batching") or by number ("3")."""
+    """A lesson by path, by name ("03_cpu_batching" or "cpu_batching") or by number ("3", or "build_3" on the track)."""
     if name.endswith(".ipynb") and Path(name).is_file():
         return Path(name).resolve()
     for path in all_lessons():
         number, _, topic = path.stem.partition("_")
+        if is_stage(path):
+            number = f"{TRACK}_{topic.partition('_')[0]}"
+            topic = ""
         if name.removesuffix(".ipynb") in (path.stem, topic or path.stem) or name.zfill(2) == number:
             return path
     if Path(f"{name}.ipynb").is_file():
@@ -37,8 +47,10 @@ def find_lesson(name: str) -> Path:
 
 
 def find_lessons(names: Sequence[str]) -> list[Path]:
-    """The named lessons, or all. Each gets a folder of its file's name, so those must differ."""
-    paths = list(dict.fromkeys(map(find_lesson, names))) or all_lessons()
+    """The named lessons, or all but the track. Each gets a folder of its file's name, so those must differ."""
+    stages = list(filter(is_stage, all_lessons()))
+    paths = [path for name in names for path in (stages if name == TRACK else [find_lesson(name)])]
+    paths = list(dict.fromkeys(paths)) or [path for path in all_lessons() if path not in stages]
     if len({path.stem for path in paths}) < len(paths):
         raise WorkbenchError("Two of the notebooks have the same file name. Rename one, or run them apart.")
     return paths
