@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from IPython.display import HTML
+from threadpoolctl import threadpool_limits
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import announce
@@ -68,12 +69,17 @@ class Parts:
         return x @ matrix.T
 
     def start(self, stage: int, folder: str | os.PathLike[str], use_reference: bool = False) -> HTML:
-        """Take up the earlier stages' work from `folder`, where this stage's will go too."""
+        """Take up the earlier stages' work from `folder`, where this stage's will go too.
+
+        From here on NumPy uses one thread. Its threads spin while they wait, which makes a step many times slower
+        if another program holds a core, and slows whichever arm is timed next.
+        """
         stage = whole_number("stage", stage, 1, len(STAGES))
         if use_reference not in (True, False):
             raise WorkbenchError(f"use_reference must be True or False, not {use_reference!r}.")
         self._folder = Path(str(folder)).expanduser().resolve()
         self._own = {}
+        threadpool_limits(1, "blas")
         for part in (part for part in STAGE_OF if STAGE_OF[part] < stage and not use_reference):
             try:
                 if (saved := saving.load(self._folder, part)) is not None:

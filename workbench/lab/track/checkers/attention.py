@@ -130,6 +130,9 @@ CHECKERS = [
         ("row", "cell"),
         {
             OFFSET: mask_without_offset,
+            "The mask lacks its offset: row i is at query_positions[i], and not at i.": lambda queries, keys: (
+                mine.causal_mask(np.arange(len(queries)), keys)
+            ),
             "A token sees itself too.": lambda queries, keys: mine.causal_mask(queries - 1, keys),
             "True must mean visible.": lambda queries, keys: ~mine.causal_mask(queries, keys),
             "That looks at later tokens.": lambda queries, keys: mine.causal_mask(-queries, -keys),

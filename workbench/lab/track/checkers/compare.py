@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,7 +140,7 @@ class Checker:
             if objection:
                 mine.failing = shown
                 mine.expected = expected.facts.get(RESULT)
-                text = f"{objection[0].upper()}{objection[1:]}".rstrip()
+                text = re.sub(r"^(the|its?|a|each) ", lambda word: word[0].capitalize(), objection).rstrip()
                 raise Wrong(f"{text}\nThe smallest input that fails, which is also in mine.failing:{described(shown)}")
 
     def _trial(self, function: Function, case: Case) -> Trial:
@@ -171,19 +172,20 @@ class Checker:
     def _slip(self, answer: Function) -> str:
         """What to say of the known slip that gives what the answer gives, on every input."""
 
-        def trials(function: Function) -> list[Trial | None]:
+        def trials(function: Function, cases: Iterable[Case]) -> list[Trial | None]:
             found: list[Trial | None] = []
-            for case in self.cases():
+            for case in cases:
                 try:
                     found.append(self._trial(function, case))
                 except Exception:  # a slip may fail outright on some inputs
                     found.append(None)
             return found
 
+        cases = list(self.cases())  # making them may call the reference, which the answer must not
         with own_work(self.part):
-            own = trials(answer)
+            own = trials(answer, cases)
         for reason, slip in self.slips.items():
-            pairs = zip(own, trials(slip), strict=True)
+            pairs = zip(own, trials(slip, self.cases()), strict=True)
             if all(a is b or (a and b and not self._difference(a, b)) for a, b in pairs):
                 return reason
         return ""
