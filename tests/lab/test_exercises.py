@@ -1,15 +1,18 @@
 """Each folded solution passes its checker, a plausible slip fails it, and the blank cell is just unsolved."""
 
 import bisect
-import re
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import workbench as wb
-from workbench.lab.exercises import EXERCISES
+from tests.solutions import exercises
+from tests.support import ROOT
+from workbench import lab
+from workbench.lab.exercises import ADDED, EXERCISES, PARTS
 from workbench.lab.exercises.judge import verdict
-from workbench.run.notebooks import all_lessons, read_notebook
+from workbench.run.notebooks import all_lessons
 
 # Exercise -> (text in the solution, the slip that replaces it, what the checker must say).
 SLIPS = {
@@ -45,21 +48,23 @@ SLIPS = {
     "split_prefill": ("[engine.length()]", "[i]", "3 tokens already cached"),
     "knee": ("2 / 400e9", "1 / 400e9", "2 FLOPs"),
     "chunked_prefill": ("first + i == len(prompt) - 1", "i == len(chunk) - 1", "2 rows got logits"),
+    "top_p": ("likelier >= p", "likelier + chances[order] > p + 1e-9", "Keep the token that crosses p"),
+    "score_answer": ("answer[:-1]", "answer", "2 rows got logits, where 1"),
+    "queue_time": ("host = max(host, device)", "pass", "After a read"),
+    "packed_prefill": ("(token, position, seq,", "(token, len(rows), seq,", "positions 0 to 1"),
+    "cheapest_steps": ("min(options)", "min(options, key=lambda own: (len(own[1]), own[1]))", "is possible"),
+    "latency_report": ("times[0] - arrival", "times[0]", "own arrival"),
+    "beam_search": ("score + log_softmax(logits)", "log_softmax(logits)", "a sum over its tokens"),
+    "vector_scan": ("owned & (positions <= wanted)", "positions <= wanted", "expected [12] but got [10]"),
+    "shrink_workload": ("(size + 1) // 2", "1", "drop large pieces first"),
+    "read_shapes": ('attn_output.weight"][1]', 'attn_output.weight"][0]', "'group' should be 2, not 1"),
+    "online_softmax": ("shrink * total", "total", "both running sums"),
+    "simulate_server": ("a + b * rows", "a + b * budget", "a + b × its rows"),
+    "prefix_tree": ("min(found, len(prompt) - 1)", "found", "expected ([0, 1], 2)"),
+    "speculative_loop": ("start + kept, -1", "start + len(rows), -1", "cells removed"),
 }
-
-
-def exercises():
-    for path in all_lessons():
-        cells = read_notebook(path).cells
-        blanks, solutions = (
-            [c.source for c in cells if tag in c.metadata.get("tags", [])] for tag in ("exercise", "solution")
-        )
-        for blank, solution in zip(blanks, solutions, strict=True):
-            call = blank.splitlines()[-1]
-            yield call.split('"')[1], (blank, re.search(r"```python\n(.*)```", solution, re.S)[1] + call)
-
-
-CELLS = dict(exercises())
+# Readers' copies of the released lessons have exercises that today's lack.
+CELLS = exercises([*sorted(ROOT.glob("tests/released/*/notebooks/*.ipynb")), *all_lessons()])
 
 
 def judged(source):
@@ -70,13 +75,14 @@ def judged(source):
             "wb": wb,
             "bisect": bisect,
             "np": np,
+            "log_softmax": log_softmax,
             "check": lambda name, answer: verdicts.append(verdict(EXERCISES[name], answer)),
         },
     )
     return verdicts[0]
 
 
-@pytest.mark.parametrize("name", EXERCISES)
+@pytest.mark.parametrize("name", [name for name in EXERCISES if name not in PARTS])
 def test_blank_solution_and_slip(name):
     (blank, solution), (right, slip, explanation) = CELLS[name], SLIPS[name]
     assert judged(blank)[0] == "unsolved"
@@ -89,3 +95,42 @@ def test_blank_solution_and_slip(name):
 @pytest.mark.parametrize("answer", ["text", lambda *_: None, lambda *_: "text", lambda *_: 1 / 0])
 def test_nonsense_fails_without_raising(name, answer):
     assert verdict(EXERCISES[name], answer)[0] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"), [("chunk_for_gap", 71), ("chunk_for_gap", 73), ("shared_cells", 2950), ("shared_cells", 3001)]
+)
+def test_a_count_is_judged_exactly(name, answer):
+    assert verdict(EXERCISES[name], answer)[0] == "failed"
+
+
+@pytest.mark.parametrize("name", ["split_prefill", "chunked_prefill"])
+def test_the_engines_own_prefill_is_no_answer(name):
+    status, message = verdict(EXERCISES[name], lambda engine, prompt, size=1: engine.prefill(prompt, "batched", size))
+    assert status == "failed" and "engine.step" in message
+
+
+def test_a_cache_that_is_a_proper_prefix_is_reused_whole():
+    solution = CELLS["reusable_length"][1].replace("len(prompt) - 1)", "len(prompt)) - 1")
+    assert judged(solution)[0] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("checker", "answer", "expected"),
+    [
+        (4, 4.0, "passed"),
+        (4, 4.01, "failed"),
+        (4, None, "unsolved"),
+        (lambda answer: answer > 1, 0, "failed"),
+        (lambda answer: np.array([answer, 0]), 1, "failed"),
+        (lambda answer: answer(), lambda: 1 / 0, "failed"),
+    ],
+)
+def test_a_teachers_own_checker(checker, answer, expected):
+    lab.exercise("own", checker)
+    assert verdict(ADDED.pop("own"), answer)[0] == expected
+
+
+def test_a_teacher_cannot_replace_an_exercise_of_the_course():
+    with pytest.raises(wb.WorkbenchError, match="Choose another name"):
+        lab.exercise("knee", 1)

@@ -9,19 +9,23 @@ from pathlib import Path
 import pytest
 
 from tests.platforms.front_end import front_end
+from tests.solutions import solved
 from tests.support import ROOT, python
 from workbench.lab.views import TINTS
 from workbench.results.format import read_file
-from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
+from workbench.run.notebooks import all_lessons, find_lesson, is_stage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PINS = Path(__file__).with_name("colab.txt")
 OUR_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 def code(path):
-    cells = [cell for cell in read_notebook(path).cells if cell.cell_type == "code"]
-    return [cell.source.replace("quick = False", "quick = True") for cell in cells]
+    """With every solution filled in. Other tests run the track on the real model, which is slow in NumPy."""
+    sources = [cell.source for cell in solved(path).cells if cell.cell_type == "code"]
+    model = "synth:tiny" if is_stage(path) else DEFAULT_MODEL
+    return [source.replace("quick = False", "quick = True").replace(DEFAULT_MODEL, model) for source in sources]
 
 
 def call(*command, **options):

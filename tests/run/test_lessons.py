@@ -4,7 +4,9 @@ import ast
 import re
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
+import torch
 
 import workbench as wb
 from tests.support import ROOT, python
@@ -12,7 +14,7 @@ from workbench import lab
 from workbench.cli import main
 from workbench.results.format import read_file
 from workbench.run import parameter_docs
-from workbench.run.notebooks import all_lessons, course_pages, defaults, read_notebook
+from workbench.run.notebooks import all_lessons, course_pages, defaults, find_lessons, is_stage, read_notebook
 
 COMMON = {"model", "weight_type", "threads", "seed", "repeats", "quick", "output_dir"}
 each_lesson = pytest.mark.parametrize("path", all_lessons(), ids=lambda path: path.stem)
@@ -34,9 +36,11 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
         return
     assert any(re.search(r"controls\.(live|buttons)\(", cell.source) for cell in cells)
     assert sum("exercise" in cell.metadata.get("tags", []) for cell in cells) >= 2
+    assert is_stage(path) or any("question" in cell.metadata.get("tags", []) for cell in cells)
+    assert cells[-2].source.startswith("## Read on") and 2 <= cells[-2].source.count("\n- ") <= 3
 
 
-@each_lesson
+@pytest.mark.parametrize("path", find_lessons([]), ids=lambda path: path.stem)
 def test_a_lesson_leaves_results_and_charts(out, path):
     results = read_file(out / path.stem / f"{path.stem}.json")
     assert results.takeaway and results.charts and results.machine["cpu"]
@@ -49,10 +53,10 @@ def test_a_lesson_leaves_results_and_charts(out, path):
 
 def test_the_report_reads_offline(out):
     pages = list(out.rglob("*.html"))
-    assert len(pages) == len(all_lessons()) + 3
+    assert len(pages) == len(find_lessons([])) + 3
     for page in pages:
         html = page.read_text()
-        assert "<script" not in html and "widget" not in html
+        assert "<script" not in html and "widget" not in html and "%|" not in html
         for image in re.findall("<img[^>]*>", html):
             assert re.search('alt="[^"]{10}', image) and "No description" not in image, page
         for link in re.findall('(?:src|href)="(?!data:|#|https://)([^"#]*)', html):
@@ -98,8 +102,9 @@ def test_a_lesson_uses_only_what_is_documented_for_readers(path):
     nodes = list(ast.walk(ast.parse(code)))
     imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
     allowed = {"import workbench as wb", "from workbench import lab", "from workbench.lab import check"}
+    allowed.add("from workbench.lab import check, mine")
     assert {line for line in imports if "workbench" in line} <= allowed
-    assert "wb.load(" in code and ("wb.Engine(" in code or "eager_and_graphs(" in code or path.stem == "playground")
+    assert "wb.load(" in code and re.search(r"wb\.Engine\(|eager_and_graphs\(|Playground\(|mine\.start\(", code)
     assert set(re.findall(r"\bwb\.(\w+)", code)) <= set(wb.__all__)
     assert set(re.findall(r"\blab\.(\w+)", code)) <= set(lab.__all__)
     assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
@@ -156,3 +161,32 @@ def test_the_experiments_page_runs_as_it_is_printed(tmp_path):
     python("page.py", cwd=tmp_path)
     assert {"perplexity", "throughput"} <= set(wb.read_results(tmp_path / "results")["metric"])
     assert list(tmp_path.glob("results/*.png"))
+
+
+def test_lesson_06_finds_the_sink_and_what_dropping_it_costs(out):
+    rows = wb.read_results(out / "06_kv_cache").query("experiment == 'perplexity'").set_index("arm")["median"]
+    assert rows["shift, keep = 0"] > 2 * rows["shift, keep = 1"]
+
+
+def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):
+    assert "in llama.cpp it gave 86%" in read_file(out / "07_kv_index/07_kv_index.json").takeaway
+
+
+def cell_with(lesson, text):
+    (path,) = find_lessons([lesson])
+    return next(cell.source for cell in read_notebook(path).cells if text in cell.source)
+
+
+def test_lesson_00s_five_lines_are_torchs_attention():
+    namespace = {"np": np}
+    exec(cell_with("0", "def attention("), namespace)
+    q, k, v = np.random.default_rng(0).normal(size=(3, 5, 8))
+    expected = torch.nn.functional.scaled_dot_product_attention(*map(torch.tensor, (q, k, v)), is_causal=True)
+    assert np.allclose(namespace["attention"](q, k, v), expected)
+
+
+def test_lesson_05s_sliders_can_give_both_published_gains():
+    source = cell_with("5", "def request(")
+    lengths, speedups = (ast.literal_eval(found) for found in re.findall(r"\[[\d, ]+\]", source))
+    gains = {f"{(a + b) / (a / k + b) - 1:+.0%}" for a in lengths for b in lengths for k in speedups}
+    assert {"+20%", "+64%"} <= gains
