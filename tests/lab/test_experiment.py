@@ -114,3 +114,23 @@ def test_no_part_of_a_finished_run_is_replaced_unkept(run, tmp_path, part):
     run.show("c", lab.charts.bars(rows, "Second")) if part == "chart" else run.finish("Second.")
     assert {path.name: path.read_bytes() for path in tmp_path.glob("earlier/*/*")} == before
     assert json.loads((tmp_path / "sinks.json").read_text())["takeaway"] != "First."
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fit", "expected"),
+    [
+        (0.005, True, (512, [4, 64, 256])),
+        (0.05, True, (128, [4, 64])),
+        (9, True, (32, [4, 32])),
+        (9, False, (512, [4, 64, 256])),
+    ],
+)
+def test_default_sizes_shrink_on_a_slow_machine_and_chosen_ones_do_not(
+    tmp_path, model, monkeypatch, seconds, fit, expected
+):
+    monkeypatch.setattr("workbench.measure.turns._seconds", lambda *_: seconds)
+    run = lab.Experiment("fitted", tmp_path)
+    run.fit_to(model, fit=fit)
+    lengths = run.sizes("lengths", [4, 64, 256], quick=[8, 32], default=[4, 64, 256])
+    assert (run.size("tokens", 512, quick=32, default=512), lengths) == expected
+    assert run.size("chosen", 500, quick=32, default=512) == 500
