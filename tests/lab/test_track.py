@@ -49,6 +49,24 @@ SLIPS = [
     ("KVCache", "stop > self", "stop > 1 + self", "should be 'a ValueError'"),
     ("one_token", "np.array([cache.length])", "np.array([0])", "go on from cache.length"),
     ("one_token", "    cache.length += 1\n", "", "cache.length must grow"),
+    ("KVCache", ", np.float32", "", "dtypes of keys and values"),
+    ("one_token", ", bool)", ")", "`visible` as an array of bools"),
+    (
+        "naive_prefill",
+        "prompt:\n        scores = mine.logits(weights, mine.one_token(weights, cache, token))",
+        "prompt:\n        x = mine.one_token(weights, cache, token)\n    scores = mine.logits(weights, x)",
+        "baseline",
+    ),
+    ("generate_cached", "mine.logits(weights, x).argmax()", "x.argmax()", "not its logits"),
+    ("many_tokens", "np.arange(cache.length, stop)", "np.arange(len(tokens))", "go on from cache.length"),
+    ("prefill_edit", "len(new) - 1", "len(new)", "`prompt` as a list of at least one token"),
+    ("feed_forward", "layer.up)", "layer.up.T)", "transposes the matrix itself"),
+    (
+        "rope",
+        "    pairs = [",
+        "    a = a * np.cos(angles) - b * np.sin(angles)\n    pairs = [a, a * np.sin(angles) + b * np.cos(angles)]  #",
+        "from the new a",
+    ),
     ("naive_prefill", "scores[0]", "scores", "should have the shape (29,)"),
     ("generate_cached", "prefill(weights", "mine.naive_prefill(weights", "the `prefill` that it is given"),
     ("split_prefill", "token)\n", "token)\n        mine.logits(weights, x)\n", "2 rows got logits, where 1"),
@@ -86,6 +104,14 @@ SLIPS = [
     ("torch_attention", ", device=q.device", "", "without device="),
     ("torch_step", "values[index, positions] = v", "values[index, positions.tolist()] = v", "× tolist"),
     ("torch_generate", ".argmax(dim=-1)", ".argmax().item()", "Read once, at the very end"),
+    (
+        "torch_generate",
+        "positions[rows])\n    return",
+        "torch.tensor([position], device=device))\n    return",
+        "copies from the host",
+    ),
+    ("count_before", "low = middle + 1", "low = middle", "does not seem to end"),
+    ("serve", "list(requests)", "requests", "`requests` was changed"),
     ("add_cell", "    pool.index[seq].append(cell)\n", "", "pool.index should be"),
     ("count_before", "< position", "<= position", "itself is not before it"),
     ("count_before", "    low = 0", "    return sum(pool.positions[c] < position for c in cells)", "That is a scan"),
@@ -138,6 +164,11 @@ def test_a_slip_fails_and_is_named(part, right, slip, explanation):
     assert status == "failed" and explanation in message, message
 
 
+@pytest.mark.parametrize("ending", [".cpu().tolist()", ".cpu().numpy().tolist()", ".to('cpu')[:].tolist()"])
+def test_what_has_come_to_the_host_is_not_read_a_second_time(ending):
+    assert judged(CELLS["torch_generate"][1].replace(".tolist()", ending))[0] == "passed"
+
+
 def test_the_other_pairing_is_named_with_the_smallest_input_and_the_first_difference():
     def rope(x, positions, frequencies):
         a, b = np.split(x, 2, axis=-1)
@@ -145,7 +176,9 @@ def test_the_other_pairing_is_named_with_the_smallest_input_and_the_first_differ
         return np.concatenate([a * np.cos(angles) - b * np.sin(angles), a * np.sin(angles) + b * np.cos(angles)], -1)
 
     status, message = verdict(EXERCISES["build_rope"], rope)
-    assert status == "failed" and "first differs at row 0, head 0, value 0" in message and "Hugging Face" in message
+    assert (
+        status == "failed" and "first difference is at row 0, head 0, column 0" in message and "Hugging Face" in message
+    )
     assert mine.failing["x"].shape == (1, 1, 4)  # with one pair, the two pairings agree
     assert np.array_equal(mine.expected, reference("rope")(**mine.failing))
 

@@ -105,7 +105,7 @@ def test_the_playground_streams_keeps_text_as_text_and_stops(address, page):
     expect(panel).to_contain_text("wins")
     page.locator(".widget-textarea textarea").fill("<script>$1+1$ " * 1500)
     press(page, "Race")
-    expect(page.get_by_text("this race can take minutes")).to_be_visible(timeout=PATIENCE)
+    expect(page.get_by_text("a race can take minutes")).to_be_visible(timeout=PATIENCE)
     expect(panel).to_contain_text("prefill", timeout=PATIENCE)
     press(page, "Stop")
     expect(page.get_by_role("button", name="Race", exact=True)).to_be_enabled(timeout=PATIENCE)

@@ -16,14 +16,15 @@ NOTEBOOKS = find_lessons(["build"])
 SETUP = "import numpy as np\nfrom workbench.lab import check, mine"
 
 
-def outputs(folder, notebook):
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}).execute()
+def outputs(folder, notebook, **options):
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}, **options).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def said(folder, *cells):
+def said(folder, *cells, **options):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in (SETUP, *cells)])
-    return "".join(output.get("text") or output.data.get("text/html", "") for output in outputs(folder, notebook))
+    shown = outputs(folder, notebook, **options)
+    return "".join(output.get("text") or output.get("data", {}).get("text/html", "") for output in shown)
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +85,15 @@ def test_a_part_carries_with_its_helpers_and_nothing_that_was_edited_is_lost(tmp
     second = said(tmp_path, "mine.start(2, 'engine')", look, "mine.start(2, 'engine', use_reference=True)", look)
     assert "own [2. 2.] partly yours" in second and "norm [2. 2.] reference" in second
     assert "embed.py does not give `embed` (SyntaxError" in second and "ran once" not in second
+
+
+def test_only_code_that_passes_is_saved(tmp_path):
+    norm = "def norm(x: Rows, gain, eps):\n    return gain * x / root(np.mean(x * x, -1, keepdims=True) + eps)"
+    cells = ["from __future__ import annotations", "mine.start(1, 'engine')\nroot = np.sqrt"]
+    cells.append(f"{norm}\ncheck('build_norm', norm)\nkept = norm\ndef norm(): pass")
+    cells += ["1 / 0\nroot = abs", "check('build_norm', kept)"]
+    shown = said(tmp_path, *cells, allow_errors=True)
+    assert shown.count("Saved as") == shown.count("Restart the kernel") == 1
+    assert "[1. 1.] partly" in said(
+        tmp_path, "mine.start(2, 'engine')", "print(mine.norm(np.full(2, 3.0), 1, 0), mine.whose(1))"
+    )

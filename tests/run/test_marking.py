@@ -3,7 +3,7 @@ import csv
 import nbformat
 import pytest
 
-from tests.solutions import solved
+from tests.solutions import exercises, solved
 from tests.support import ROOT, notebook
 from workbench.cli import main
 from workbench.lab.cell_code import needed, statements
@@ -107,8 +107,9 @@ def test_a_teachers_exercise_survives_the_hand_out_and_is_marked_by_the_teachers
     key = read_notebook(notebook("week1.ipynb", setup, CHECKER, *blanks))
     key.cells.append(nbformat.v4.new_markdown_cell("It is 4.", metadata={"tags": ["solution"]}))
     nbformat.write(key, "week1.ipynb")
+    assert main(["lab", "out", "--copy-only", "--add", "week1.ipynb"]) == 0
     assert main(["lab", "out", "--no-solutions", "--copy-only", "--add", "week*.ipynb"]) == 0
-    assert "It is 4" not in (tmp_path / "out/week1.ipynb").read_text()
+    assert not [path for path in tmp_path.glob("out/**/week1.ipynb") if "It is 4" in path.read_text()]
 
     for student, changes in {
         "ada": {"saving = None": "saving = 4", "half = None": "half = lambda x: x / 2"},
@@ -121,6 +122,7 @@ def test_a_teachers_exercise_survives_the_hand_out_and_is_marked_by_the_teachers
         (tmp_path / "in" / student).mkdir(parents=True)
         (tmp_path / "in" / student / "week1.ipynb").write_text(text, "utf-8-sig")
 
+    notebook("in/ada/zz_scratch.ipynb", "print(1)")
     marks("in/*/*.ipynb", "--key", "week1.ipynb", "--by-folder", "--gradebook", "class.csv")
     ada, bob = table("class.csv")
     assert (ada["passed"], ada["out of"], ada["problems"]) == ("2", "2", "")
@@ -133,3 +135,36 @@ def test_a_teachers_exercise_survives_the_hand_out_and_is_marked_by_the_teachers
 def test_a_notebook_with_a_byte_order_mark_is_read(tmp_path, encoding):
     (tmp_path / "a.ipynb").write_text(find_lesson("1").read_text("utf-8"), encoding, newline="\r\n")
     assert read_notebook(tmp_path / "a.ipynb") == read_notebook(find_lesson("1"))
+
+
+KERNEL = exercises([find_lesson("build_5")])["build_matmul_order"][1].replace("fastmath", "cache=True, fastmath")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["sizes = [8]", "sizes.mean()", "check('knee', sizes[0])"],
+        ["import numpy as np", "a = np.zeros(1)", "np.copyto(a, 8)", "check('knee', a[0])"],
+        ["rows = [[]]", "for row in rows: row.append(8)", "check('knee', rows[0][0])"],
+        ["from __future__ import annotations", "def f(x: Rows): return x", "check('knee', f(8))"],
+        ["from math import *", "check('knee', sqrt(64))"],
+        ["check(answer=8, name='knee')"],
+        ["def test(): check('knee', 8)\ntest()"],
+        ["%prun -l 5 len('')\nt = %timeit -o 1\ncheck('knee', 8)"],
+        ["import numba\nimport numpy as np", KERNEL],
+    ],
+)
+def test_an_answer_that_passes_in_jupyter_passes_in_marking(cells):
+    (name,) = answers.calls_in_text(cells[-1], "check")
+    assert answers.judge(name, [IMPORT, *cells], []) == ("passed", "")
+
+
+def test_a_syntax_error_in_a_later_version_of_the_answer_is_named():
+    assert "syntax error" in answers.judge("knee", [IMPORT, "knee = None", "knee = (8", "check('knee', knee)"], [])[1]
+
+
+def test_a_teachers_checker_may_use_a_later_helper_and_two_keys_cannot_share_a_name(capsys):
+    key = ["from workbench import lab", "lab.exercise('q1', lambda answer: answer == truth())", "def truth(): return 4"]
+    assert answers.judge("q1", [IMPORT, "check('q1', 4)"], key) == ("passed", "")
+    assert main(["check", notebook("a.ipynb", *key), "--key", "a.ipynb", "--key", notebook("b.ipynb", *key)]) != 0
+    assert "both add 'q1'" in capsys.readouterr().err

@@ -23,7 +23,7 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 def check(arguments: Namespace) -> None:
     from workbench.results.tables import write_csv
-    from workbench.run.marking import Mark, gradebook, mark, read_key
+    from workbench.run.marking import Mark, gradebook, mark, read_keys
 
     timeout = real_number("--timeout", arguments.timeout, 1, 10**6)
     paths = [Path(name) for name in dict.fromkeys(expanded(arguments.notebooks))]
@@ -32,7 +32,7 @@ def check(arguments: Namespace) -> None:
     _check_outputs(outputs, paths + key_paths)
     if not any(path.is_file() for path in paths):
         raise WorkbenchError(f"There is no notebook file {paths[0]}. Name files such as handed-in/*.ipynb.")
-    keys = list(map(read_key, key_paths))
+    keys = read_keys(key_paths)
     marks: list[Mark] = []
     for path in paths:
         announce(f"Marking {path}")

@@ -13,6 +13,7 @@ DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 IMPORTS = ast.Import | ast.ImportFrom
 # These methods of an experiment change nothing that a later statement could need, and some take minutes.
 KEEPING = {"measure", "record", "keep", "show", "finish"}
+ONLY_LOOKING = {"check", "display", "print"}
 
 
 class _WithoutMagics(ast.NodeTransformer):
@@ -22,7 +23,7 @@ class _WithoutMagics(ast.NodeTransformer):
         match node.value:
             case ast.Call(
                 func=ast.Attribute(attr="run_cell_magic" | "run_line_magic"),
-                args=[ast.Constant("time" | "capture" | "prun"), *_, ast.Constant(str(code))],
+                args=[ast.Constant("time" | "capture"), *_, ast.Constant(str(code))],
             ):
                 return ast.parse(as_python(code)).body or ast.Pass()
             case ast.Call(func=ast.Attribute(value=ast.Call(func=ast.Name("get_ipython")))):
@@ -61,7 +62,7 @@ def reads_and_writes(source: str) -> tuple[set[str], set[str]]:
     return _globals_read(table), {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned()}
 
 
-def _root(node: ast.expr) -> str:
+def _root(node: ast.expr | None) -> str:
     """`a`, for `a.b[c].d`."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
@@ -76,8 +77,12 @@ def _changed_in_place(node: ast.AST) -> Iterator[str]:
             yield _root(node)
         case ast.AugAssign(target=target):
             yield _root(target)
-        case ast.Expr(ast.Call(func=ast.Attribute(value=owner, attr=method))) if method not in KEEPING:
-            yield _root(owner)
+        case ast.Expr(ast.Call(func=function, args=arguments)):
+            if ast.unparse(function).rpartition(".")[2] not in KEEPING | ONLY_LOOKING:
+                yield from map(_root, [getattr(function, "value", None), *arguments])
+        case ast.For(target=target, iter=items, body=body):
+            if _root(target) in {name for inner in body for name in _changed_in_place(inner)}:
+                yield _root(items)
     for child in ast.iter_child_nodes(node):
         yield from _changed_in_place(child)
 
@@ -123,14 +128,20 @@ def statements(cells: Iterable[str]) -> list[Statement]:
     return [_statement(cell, python, node) for cell, python in pythons for node in ast.parse(python).body]
 
 
-def needed(program: Sequence[Statement], wanted: Iterable[Statement]) -> tuple[list[Statement], set[str]]:
-    """The wanted statements and all that they need, in order; and the names that they use but nothing defines."""
-    modules = {name for statement in program if isinstance(statement.node, IMPORTS) for name in statement.writes}
-    chosen = {place for place, statement in enumerate(program) if "*" in statement.writes}
+def needed(
+    program: Sequence[Statement], wanted: Iterable[Statement], called_at: int = 0
+) -> tuple[list[Statement], set[str]]:
+    """The wanted statements and all that they need, in order; and the names that they use but nothing defines.
+
+    `called_at` is the place of a later statement that calls the functions which they hand on.
+    """
+    fixed = {name for own in program if isinstance(own.node, IMPORTS | ast.FunctionDef) for name in own.writes}
+    stars = {place for place, own in enumerate(program) if "*" in own.writes}
+    chosen = stars | {place for place, own in enumerate(program) if own.text.startswith("from __future__")}
     undefined = set()
     seen = set()
     # (a statement's place, the place of the statement that may call the functions which it makes)
-    todo = [(place, place) for place in map(program.index, wanted)]
+    todo = [(place, max(place, called_at)) for place in map(program.index, wanted)]
     while todo:
         place, caller = item = todo.pop()
         if item in seen:
@@ -143,11 +154,11 @@ def needed(program: Sequence[Statement], wanted: Iterable[Statement]) -> tuple[l
             is_defined = name in statement.writes or hasattr(builtins, name)
             for earlier in reversed(range(before)):
                 other = program[earlier]
-                if name in other.writes or name in other.changes - modules:
+                if name in other.writes or name in other.changes - fixed:
                     todo += [(earlier, before), (earlier, caller)]
                 is_defined |= name in other.writes
                 if name in other.writes and other.always_writes:
                     break
-            if not is_defined and not any(name in other.writes for other in program[:caller]):
+            if not is_defined and not stars and not any(name in other.writes for other in program[:caller]):
                 undefined.add(name)
     return [program[place] for place in sorted(chosen)], undefined

@@ -177,7 +177,7 @@ class Playground:
     def _warn_of_length(self, engine: Engine, length: int) -> None:
         trained = engine.model.config.context
         beyond = f" The model was trained on {trained:,}, so expect nonsense." if engine.context > trained else ""
-        text = f"The prompt has {length:,} tokens, so this race can take minutes. Stop ends it.{beyond}"
+        text = f"The prompt has {length:,} tokens, so a race can take minutes. Stop ends one.{beyond}"
         self.warning.value = views.notice(text).data
 
     def _redraw(self) -> None:

@@ -105,11 +105,14 @@ def hand_out(notebooks: Sequence[Path], folder: Path, solutions: bool = True) ->
     if len({path.name for path in notebooks}) < len(notebooks):
         raise WorkbenchError("Two of the notebooks have the same file name. Rename one.")
     check_inputs_are_safe([folder / path.name for path in notebooks], notebooks)
-    texts = {folder / path.name: _without_outputs(path, solutions) for path in notebooks}
-    for copy, text in texts.items():
-        if copy.exists() and read_text(str(copy)) != text:
-            move(copy, kept := new_archive(folder) / copy.name)
-            announce(f"The earlier {copy.name} is now {kept}.")
+    versions = {path.name: [_without_outputs(path, kept) for kept in (False, True)] for path in notebooks}
+    for name, own in versions.items():
+        copy = folder / name
+        if copy.exists() and (old := read_text(str(copy))) not in own:
+            move(copy, kept := new_archive(folder) / name)
+            warning = " It holds solutions: do not hand it out." * (not solutions and '"solution"' in old)
+            announce(f"The earlier {name} is now {kept}.{warning}")
+        text = own[solutions]
         write_text(copy, text)
 
 

@@ -1,6 +1,7 @@
 """`workbench check`: judge the exercises of handed-in notebooks. This executes the students' code."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -15,6 +16,8 @@ from workbench.run import answers
 from workbench.run.notebooks import all_lessons, read_notebook
 
 Cells = list[str]  # the sources of a notebook's code cells
+STATUSES = ["passed", "failed", "unsolved", "not run"]  # the best first
+CLOSING_SECONDS = 3
 
 # Copies of the first release's lessons, which import `workbench.teach`, have these exercises.
 FIRST_RELEASE = {
@@ -39,7 +42,7 @@ FIRST_RELEASE = {
 class Mark:
     notebook: str
     exercise: str
-    status: str  # passed, failed, unsolved or not run
+    status: str
     problem: str
 
 
@@ -52,11 +55,17 @@ def _named(cells: Cells, *functions: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def read_key(path: Path) -> Cells:
-    """A teacher's own notebook."""
-    if not _named(cells := _code(path), "check", "exercise"):
-        raise WorkbenchError(f"The key {path} has no exercise. Name the notebook that you handed out.")
-    return cells
+def read_keys(paths: Sequence[Path]) -> list[Cells]:
+    """A teacher's own notebooks."""
+    keys = {path: _code(path) for path in paths}
+    adders: dict[str, Path] = {}
+    for path, cells in keys.items():
+        if not _named(cells, "check", "exercise"):
+            raise WorkbenchError(f"The key {path} has no exercise. Name the notebook that you handed out.")
+        for name in _named(cells, "exercise"):
+            if adders.setdefault(name, path) != path:
+                raise WorkbenchError(f"The keys {adders[name]} and {path} both add {name!r}. Mark with one at a time.")
+    return list(keys.values())
 
 
 @functools.cache
@@ -103,6 +112,10 @@ def mark(path: Path, timeout: float, keys: Sequence[Cells] = ()) -> list[Mark]:
                 stack.close()
                 pool = None
             marks.append(Mark(str(path), name, status, problem))
+        if pool:  # killed at once, it would leave Numba's semaphores behind; but an answer's thread may never end
+            closing = threading.Thread(target=pool.shutdown, daemon=True)
+            closing.start()
+            closing.join(CLOSING_SECONDS)
     return marks or [Mark(str(path), "", "not run", "It has no exercise.")]
 
 
@@ -113,11 +126,15 @@ def gradebook(marks: Sequence[Mark], by_folder: bool = False) -> list[dict[str, 
         students.setdefault(str(Path(own.notebook).parent) if by_folder else own.notebook, []).append(own)
     lines = []
     for student, theirs in students.items():
-        statuses = {own.exercise: own.status for own in theirs if own.exercise}
+        best: dict[str, Mark] = {}  # a folder may hold copies and scratch notebooks too
+        for own in theirs:
+            name = own.exercise or Path(own.notebook).name
+            best[name] = min(best.get(name, own), own, key=lambda one: STATUSES.index(one.status))
+        statuses = {name: own.status for name, own in best.items() if own.exercise}
         problems = (
-            f"{own.exercise or Path(own.notebook).name}: {own.problem.partition(chr(10))[0] or own.status}"
-            for own in theirs
-            if own.problem or own.status != "passed"
+            f"{name}: {own.problem.partition(chr(10))[0] or own.status}"
+            for name, own in best.items()
+            if own.status != "passed"
         )
         totals = {"student": student, "passed": list(statuses.values()).count("passed"), "out of": len(statuses)}
         lines.append(statuses | totals | {"problems": " | ".join(problems)})

@@ -48,9 +48,9 @@ def transformer(config: Config) -> Figure:
     axes.text(0.3, 2.75, f"a layer, × {config.layers}", color=INK, fontweight="bold")
     for y, text, note in [
         (0, "tokens", "(rows,): the text, as numbers"),
-        (1.3, "embed", f"x is (rows, {config.width:,}): a row for each token"),
+        (1.3, "embed", f"x is (rows, {config.width}): a row for each token"),
         (8.5, "norm, output matrix", ""),
-        (9.9, "logits", f"(rows, {config.vocab_size:,}): a score for each token that could come next"),
+        (9.9, "logits", f"(rows, {config.vocab_size}): a score for each token that could come next"),
     ]:
         _box(axes, 2.4, y, (2.6, 0.7), text, "white" if y in (0, 9.9) else FAINT)
         axes.text(3.9, y, note, va="center", color=INK)
@@ -58,7 +58,7 @@ def transformer(config: Config) -> Figure:
         _arrow(axes, (2.4, start), (2.4, end))
     for y, name, note, fill in [
         (3.3, "attention", "each row takes from itself and earlier rows", TINTS[0]),
-        (5.8, "feed-forward", f"each row alone, through {config.ffn_width:,} values and back", TINTS[1]),
+        (5.8, "feed-forward", f"each row alone, through {config.ffn_width:,} numbers and back", TINTS[1]),
     ]:
         _arrow(axes, (2.4, y), (3.2, y))
         _box(axes, 3.7, y, (1, 0.7), "norm", FAINT)
@@ -93,7 +93,7 @@ def heads(config: Config) -> Figure:
 @styled
 def rope(frequencies: Sequence[float]) -> Figure:
     """One pair of values, at the positions 0 to 3, for each of up to three frequencies."""
-    title = "RoPE turns each pair of values by position × the pair's own frequency"
+    title = "RoPE turns each pair of numbers by position × the pair's own frequency"
     figure, grid = canvas(title, 2.9, ncols=min(len(frequencies), 3), squeeze=False)
     for axes, frequency in zip(grid[0], frequencies, strict=False):
         axes.add_patch(Circle((0, 0), 1, fill=False, edgecolor=FAINT))

@@ -112,7 +112,9 @@ def causal_mask(cached: int, rows: int) -> Figure:
 def attention(weights: ArrayLike, tokens: Sequence[str], title: str) -> Figure:
     """One head's weights, (rows, cells), such as `engine.inspect(ids).attention[layer][head]`."""
     figure, axes = canvas(title, 5.2)
-    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), label="weight")
+    shown = axes.imshow(np.ma.masked_equal(weights, 0), cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(shown, label="share of attention (grey: none)")
+    axes.set_facecolor(FAINT)
     if len(tokens) <= 32:
         labels = [repr(token)[1:-1][:24] for token in tokens]
         axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
@@ -122,7 +124,7 @@ def attention(weights: ArrayLike, tokens: Sequence[str], title: str) -> Figure:
 
 
 @styled
-def matrices(named: dict[str, ArrayLike], rows: Sequence[str], title: str, columns: str = "value") -> Figure:
+def matrices(named: dict[str, ArrayLike], rows: Sequence[str], title: str, columns: str = "column") -> Figure:
     """Matrices side by side, with a line for each of `rows`. Red is negative, blue positive and white 0."""
     height = 2.1 + 0.15 * min(len(rows), 32)
     figure, grid = canvas(title, height, ncols=len(named), squeeze=False, sharey=True)

@@ -43,6 +43,8 @@ def check(name: str, answer: Any) -> None:
     checker = EXERCISES.get(name) or ADDED.get(name)
     status, message = verdict(checker, answer) if checker else ("not run", _without_checker(name))
     if name in PARTS:
-        message = f"{PARTS[name]}: {message} {mine.adopt(PARTS[name], answer, status == 'passed')}".rstrip()
+        part = PARTS[name]
+        saved = mine.adopt(part, answer, status == "passed", lambda copy: verdict(CHECKERS[part], copy)[0] == "passed")
+        message = f"{part}: {message} {saved}".rstrip()
     sign, look = LOOKS[status]
     display(views.notice(sign + message, look), metadata={"workbench_exercise": {"name": name, "status": status}})

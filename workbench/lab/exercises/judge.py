@@ -38,13 +38,17 @@ def verdict(exercise: Exercise, answer: Any) -> tuple[str, str]:
     return "passed", "Correct."
 
 
-def raised(error: BaseException) -> str:
-    """An error, with the reader's own line that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
+def at_own_line(frames: traceback.StackSummary) -> str:
+    """The last line among `frames` that is the reader's own."""
     own = [
         f for f in frames if f.line and "site-packages" not in f.filename and PACKAGE not in Path(f.filename).parents
     ]
-    return f"{type(error).__name__}: {error!s:.400}" + (f" (at `{own[-1].line}`)" if own else "")
+    return f" (at `{own[-1].line}`)" if own else ""
+
+
+def raised(error: BaseException) -> str:
+    """An error, with the reader's own line that led to it."""
+    return f"{type(error).__name__}: {error!s:.400}" + at_own_line(traceback.extract_tb(error.__traceback__))
 
 
 def attempt(answer: Callable[..., Any], described: str, *arguments: Any, returns: bool = True) -> Any:

@@ -54,7 +54,7 @@ def chunked_prefill(answer: Any) -> None:
 
 def top_p(answer: Any) -> None:
     cases: list[tuple[list[float], float, float, list[float], str]] = [
-        ([0.5, 0.3, 0.2], 1.0, 1.0, [0.5, 0.3, 0.2], "That is the plain softmax."),
+        ([0.5, 0.3, 0.2], 1.0, 1.0, [0.5, 0.3, 0.2], "With these settings, nothing may be cut."),
         ([0.75, 0.25], 0.5, 1.0, [0.9, 0.1], "Divide the logits by the temperature."),
         ([0.5, 0.3, 0.2], 1.0, 0.6, [5 / 8, 3 / 8, 0], "Keep the token that crosses p, and divide by the new sum."),
         ([0.2, 0.5, 0.3], 1.0, 0.6, [0, 5 / 8, 3 / 8], "The result is in the vocabulary's order."),
@@ -94,7 +94,7 @@ def packed_prefill(answer: Any) -> None:
         prompts = [list(range(20 * seq + 1, 20 * seq + 1 + length)) for seq, length in enumerate(lengths)]
         engine = CountingEngine(without=["prefill"])
         described = f"prompts of {lengths} tokens and batch_size={batch_size}"
-        got = list(attempt(answer, described, engine, [list(prompt) for prompt in prompts], batch_size))
+        got = attempt(answer, described, engine, [list(prompt) for prompt in prompts], batch_size)
         steps = [min(batch_size, sum(lengths) - first) for first in range(0, sum(lengths), batch_size)]
         if engine.rows != steps:
             raise Wrong(f"With {described}, the steps should have {steps} rows, but yours had {engine.rows}.")

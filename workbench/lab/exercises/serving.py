@@ -66,6 +66,7 @@ def simulate_server(answer: Any) -> None:
         ([(0, 6, 1)], 4, [[26]], "A token comes only when the whole prompt has run."),
         ([(5, 1, 1), (50, 1, 1)], 4, [[16], [61]], "An idle server waits for the next arrival."),
         ([(0, 2, 3), (1, 5, 2)], 4, [[12, 26, 39], [39, 50]], "A request joins at the next step, after decode rows."),
+        ([(0, 8, 1), (0, 1, 1)], 4, [[28], [39]], "A prompt of one token is no decode row."),
     ]:
         described = f"requests={requests}, a=10, b=1, budget={budget}"
         got = [np.asarray(times).tolist() for times in attempt(answer, described, list(requests), 10, 1, budget)]

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,12 @@ class Parts:
         """x (rows, inputs) by a matrix (outputs, inputs), which may be a tensor, or (integers, scales)."""
         if np.ndim(x) != 2:
             raise WorkbenchError(f"mine.matmul takes x of shape (rows, inputs), also for one row; not {np.shape(x)}.")
+        shape = tuple((matrix[0] if isinstance(matrix, tuple) else matrix).shape)
+        if shape[1:] != (np.shape(x)[1],):
+            raise WorkbenchError(
+                f"mine.matmul takes (rows, inputs) and (outputs, inputs), not {tuple(np.shape(x))} and {shape}. "
+                "It transposes the matrix itself."
+            )
         if self._products is not None:
             self._products.append((matrix, len(x)))
         if isinstance(matrix, tuple):
@@ -94,14 +100,14 @@ class Parts:
         own = [part in self._own for part, stage in STAGE_OF.items() if stage in stages]
         return "reference" if not any(own) else "yours" if all(own) else "partly yours"
 
-    def adopt(self, part: str, answer: Any, has_passed: bool) -> str:
+    def adopt(self, part: str, answer: Any, has_passed: bool, passes: Callable[[Any], bool]) -> str:
         """After a check. Returns what the reader should know of it."""
         self._own.pop(part, None)
         if not has_passed:
             return ""
         self._own[part] = answer
         try:
-            return f"Saved as {saving.save(self._folder, part, answer).name}." if self._folder else ""
+            return f"Saved as {saving.save(self._folder, part, answer, passes).name}." if self._folder else ""
         except WorkbenchError as error:
             return f"It could not be saved for later stages. {error}"
 

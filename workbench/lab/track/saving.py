@@ -3,7 +3,9 @@
 import ast
 import hashlib
 import linecache
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from IPython import get_ipython
@@ -27,9 +29,14 @@ def _code(part: str, answer: Any) -> str:
     if not names:
         raise WorkbenchError("Give it a name in a cell, and pass that name to check.")
     name = part if part in names else names[-1]
-    program = statements([*namespace["In"], f"{part} = {name}"])
+    *program, binding = statements([*namespace["In"], f"{part} = {name}"])
+    running = (own for own in program if own.cell == binding.cell - 1)
+    if check := next((own for own in running if f"build_{part}" in own.text), None):
+        program = program[: program.index(check)]  # the rest of this cell has not run yet
+    program.append(binding)
     chosen = needed(program, program[-1:])[0][: -1 if name == part else None]
     imports = [statement.text for statement in chosen if isinstance(statement.node, IMPORTS)]
+    imports.sort(key=lambda text: "__future__" not in text)
     others = [
         f"\n\n{statement.text}\n" if isinstance(statement.node, DEFINITIONS) else f"\n{statement.text}\n"
         for statement in chosen
@@ -38,11 +45,27 @@ def _code(part: str, answer: Any) -> str:
     return "".join(f"{line}\n" for line in dict.fromkeys(imports)) + "".join(others)
 
 
-def save(folder: Path, part: str, answer: Any) -> Path:
+def _works_alone(part: str, text: str, passes: Callable[[Any], bool]) -> bool:
+    """The cells that have run include those that failed halfway, so their code may not be what was checked."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        write_text(Path(scratch, f"{part}.py"), text)
+        try:
+            return passes(load(Path(scratch), part))
+        except WorkbenchError:
+            return False
+
+
+def save(folder: Path, part: str, answer: Any, passes: Callable[[Any], bool]) -> Path:
     """A file that was edited by hand, or is somebody else's, goes to `earlier/` first."""
     path = folder / f"{part}.py"
     text = _with_heading(_code(part, answer))
-    if path.is_file() and (old := read_text(str(path))) != _with_heading(old.partition("\n")[2]):
+    old = read_text(str(path)) if path.is_file() else None
+    if text != old and not _works_alone(part, text, passes):
+        raise WorkbenchError(
+            "Its code does not pass when it is run alone, as after a cell that failed halfway. "
+            "Restart the kernel, and run all cells."
+        )
+    if old is not None and old != _with_heading(old.partition("\n")[2]):
         move(path, new_archive(folder) / path.name)
     write_text(path, text)
     return path

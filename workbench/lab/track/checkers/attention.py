@@ -19,9 +19,9 @@ from workbench.lab.track.checkers.rows import texts
 from workbench.lab.track.given import Array, Layer, Weights
 from workbench.lab.track.parts import mine, reference
 
-OFFSET = "The mask lacks its offset: the rows come after the cached tokens, so row i is not at position i."
+OFFSET = "The mask lacks its offset: row i need not be at position i. Compare the positions themselves."
 PAIRING = (
-    "That pairs value j with j + size/2, as Hugging Face's files do. In GGUF, neighbours are a pair: 2j and 2j + 1."
+    "That pairs number j with j + size/2, as Hugging Face's files do. In GGUF, neighbours are a pair: 2j and 2j + 1."
 )
 WRONG_HEAD = "That is the wrong KV head. Neighbouring query heads share one: head // group, and not head % kv_heads."
 
@@ -95,6 +95,13 @@ def _masked(scores: Array, visible: Array) -> Array:
     return mine.softmax(np.where(visible, scores, -np.inf))
 
 
+def _rope_in_place(x: Array, positions: Array, frequencies: Array) -> Array:
+    half_turned = x.copy()
+    half_turned[..., 0::2] = mine.rope(x, positions, frequencies)[..., 0::2]
+    half_turned[..., 1::2] = mine.rope(half_turned, positions, frequencies)[..., 1::2]
+    return half_turned
+
+
 def _heads_before_rows(q: Array, k: Array, v: Array, visible: Array) -> Array:
     return mine.attention(q, k, v, visible).reshape(q.shape).swapaxes(0, 1).reshape(len(q), -1)
 
@@ -115,9 +122,12 @@ def _three(result: Any, _case: Case) -> Facts:
 
 ROPE_SLIPS: dict[str, Function] = {
     PAIRING: rope_on_halves,
+    "The new b is computed from the new a. A slice is a view, so work both out before you store either.": (
+        _rope_in_place
+    ),
     "That turns the other way. Check the signs of the sines.": lambda x, p, f: mine.rope(x, -p, f),
     "The angle must follow `positions`, and not the row's number.": lambda x, p, f: mine.rope(x, np.arange(len(p)), f),
-    "The turned pairs must go back to their places. Yours has all first values, then all second ones.": (
+    "The turned pairs must go back to their places. Yours has every a first, and then every b.": (
         lambda x, p, f: mine.rope(x, p, f)[..., np.arange(x.shape[-1]).reshape(-1, 2).T.ravel()]
     ),
 }
@@ -141,10 +151,11 @@ CHECKERS = [
     Checker(
         "attend_head",
         _one_head,
-        ("row", "value"),
+        ("row", "column"),
         {
             "The scores must be divided by the root of the head's size.": _scored(lambda s, _, seen: _masked(s, seen)),
             "Divide by the root of the size, not by the size.": _scored(lambda s, r, seen: _masked(s / r**2, seen)),
+            "The mask is inverted: True means visible.": _scored(lambda s, r, seen: _masked(s / r, ~seen)),
             "The mask is not applied.": _scored(lambda s, r, _: mine.softmax(s / r)),
             "A score of 0 still gets a share. Hide with -inf.": _scored(lambda s, r, seen: mine.softmax(seen * s / r)),
             "Mask before the softmax, or the shares do not add up to 1.": _scored(
@@ -155,7 +166,7 @@ CHECKERS = [
     Checker(
         "attention",
         _heads,
-        ("row", "value"),
+        ("row", "column"),
         {
             WRONG_HEAD: with_heads_in_turn,
             "Every head reads KV head 0.": lambda q, k, v, visible: mine.attention(q, k[:, :1], v[:, :1], visible),
@@ -164,7 +175,7 @@ CHECKERS = [
             ),
         },
     ),
-    Checker("rope", turns, ("row", "head", "value"), ROPE_SLIPS),
+    Checker("rope", turns, ("row", "head", "column"), ROPE_SLIPS),
     Checker(
         "project",
         _projections,
@@ -182,7 +193,7 @@ CHECKERS = [
     Checker(
         "forward",
         texts,
-        ("row", "token"),
+        ("row", "logit"),
         {
             "Rows see later tokens: the causal mask is missing.": with_parts(
                 "forward", causal_mask=lambda queries, keys: np.ones((len(queries), len(keys)), bool)

@@ -1,6 +1,7 @@
 """The checkers of stages 3 and 4."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,9 @@ def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
     """Store in both layers, step after step, as the forward pass will."""
     cache = kind(CONFIG, context)
     facts = {"a new cache's keys": cache.keys.copy(), "a new cache's length": cache.length}
+    if np.shares_memory(cache.keys, cache.values):
+        raise Wrong("keys and values are one array. Each needs its own.")
+    facts["the dtypes of keys and values"] = [cache.keys.dtype.name, cache.values.dtype.name]
     for step, rows in enumerate(rows_of_each_step, 1):
         before = cache.length
         for index in range(CONFIG.layers):
@@ -72,7 +76,7 @@ def no_more_work(got: Trial, expected: Trial) -> str:
     if sum(got.steps) > sum(expected.steps):
         return (
             f"{sum(got.steps)} rows went through the layers, where {sum(expected.steps)} would do. "
-            "Only a token that is not in the cache, and whose successor is needed, has to."
+            "Does a token run again although its cell is there, or run although nothing needs it?"
         )
     if got.logit_rows > expected.logit_rows:
         return f"{got.logit_rows} rows got logits, where {expected.logit_rows} would do. Nobody reads the others."
@@ -85,11 +89,20 @@ def no_more_work(got: Trial, expected: Trial) -> str:
     return ""
 
 
-def _counting_from_zero(part: str) -> Function:
+def _naive_work(got: Trial, expected: Trial) -> str:
+    if got.logit_rows < expected.logit_rows:
+        return "it skips logits. That is stage 4's idea: compute them for every token here, as the baseline to beat."
+    return no_more_work(got, expected)
+
+
+def _counting_from_zero(part: str, in_the_mask_too: bool = False) -> Function:
     def project(weights: Weights, layer: Layer, x: Array, positions: Array) -> Any:
         return reference("project")(weights, layer, x, positions - positions[0])
 
-    return with_parts(part, project=project)
+    def causal_mask(queries: Array, keys: Array) -> Array:
+        return reference("causal_mask")(queries - queries[0] * in_the_mask_too, keys)
+
+    return with_parts(part, project=project, causal_mask=causal_mask)
 
 
 def _without_advancing(part: str) -> Function:
@@ -109,6 +122,7 @@ def _only_its_own(q: Array, k: Array, v: Array, _visible: Array) -> Array:
 def _step_slips(part: str) -> dict[str, Function]:
     return {
         "The positions start at 0. They must go on from cache.length.": _counting_from_zero(part),
+        "The rows' positions start at 0. They must go on from cache.length.": _counting_from_zero(part, True),
         "After the last layer, cache.length must grow.": _without_advancing(part),
         "Attention reads only the new k and v. Give it what `store` returns.": with_parts(
             part, attention=_only_its_own
@@ -130,6 +144,14 @@ def lean_prefill(weights: Weights, cache: Any, prompt: list[int]) -> Array:
 def _generations() -> Iterator[Case]:
     for prefill in (reference("naive_prefill"), lean_prefill):
         yield from (case | {"prefill": prefill} for case in prompts())
+
+
+def _argmax_of_x(weights: Weights, prompt: list[int], count: int, prefill: Function) -> list[int]:
+    cache = mine.KVCache(CONFIG, len(prompt) + count)
+    tokens = [int(prefill(weights, cache, prompt).argmax())]
+    while len(tokens) < count:
+        tokens.append(int(mine.one_token(weights, cache, tokens[-1]).argmax()))
+    return tokens
 
 
 def _generation_work(got: Trial, expected: Trial) -> str:
@@ -183,16 +205,21 @@ CHECKERS = [
     _on_a_cache(
         "one_token",
         lambda: (_case(cached, token=7) for cached in (0, 1, 5)),
-        ("row", "value"),
+        ("row", "column"),
         _step_slips("one_token"),
     ),
-    _on_a_cache("naive_prefill", _prefills, ("token",), {}),
-    Checker("generate_cached", _generations, work=_generation_work),
-    _on_a_cache("split_prefill", _prefills, ("token",), {}),
+    replace(_on_a_cache("naive_prefill", _prefills, ("logit",), {}), work=_naive_work),
+    Checker(
+        "generate_cached",
+        _generations,
+        slips={"one_token gives x, and not its logits. Take the argmax of those.": _argmax_of_x},
+        work=_generation_work,
+    ),
+    _on_a_cache("split_prefill", _prefills, ("logit",), {}),
     _on_a_cache(
         "many_tokens",
         lambda: (_case(cached, tokens=some_tokens(rows)) for cached, rows in [(0, 1), (0, 2), (1, 2), (4, 5)]),
-        ("row", "value"),
+        ("row", "column"),
         _step_slips("many_tokens")
         | {
             OFFSET: with_parts("many_tokens", causal_mask=mask_without_offset),
@@ -204,7 +231,7 @@ CHECKERS = [
     _on_a_cache(
         "batched_prefill",
         _batched_prefills,
-        ("token",),
+        ("logit",),
         {
             "Those are the logits of the last batch's first row. Take its last.": with_parts(
                 "batched_prefill", many_tokens=lambda *arguments: reference("many_tokens")(*arguments)[:1]
@@ -214,7 +241,7 @@ CHECKERS = [
     _on_a_cache(
         "prefill_edit",
         _edits,
-        ("token",),
+        ("logit",),
         {
             "Stop at the first difference: every later key depends on it.": _keeping(
                 lambda old, new: sum(a == b for a, b in zip(old, new[:-1], strict=False))

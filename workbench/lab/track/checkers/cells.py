@@ -192,7 +192,7 @@ CHECKERS = [
     Checker(
         "pool_step",
         _steps,
-        ("row", "value"),
+        ("row", "column"),
         {OFFSET: with_parts("pool_step", causal_mask=mask_without_offset)},
         _step_facts,
         no_more_work,

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.lab.exercises.judge import Unsolved, Wrong, raised
 from workbench.lab.track.checkers.own_work import own_work
+from workbench.lab.track.checkers.strict import STRICT
 from workbench.lab.track.given import Layer, Weights
 from workbench.lab.track.parts import mine, reference
 from workbench.model.config import Config
@@ -48,7 +49,7 @@ class Trial:
 def _text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         short = value.astype(float).round(4) if value.dtype.kind == "f" else value
-        return str(short.tolist()) if value.size <= MOST_SHOWN else f"<an array of shape {value.shape}>"
+        return f"array({short.tolist()})" if value.size <= MOST_SHOWN else f"<an array of shape {value.shape}>"
     if isinstance(value, Weights | Layer | Config):
         return "<of a small random model>"
     if hasattr(value, "keys") and hasattr(value, "length"):
@@ -80,7 +81,7 @@ def difference(name: str, got: Any, expected: Any, axes: tuple[str, ...] = ()) -
         pair = [
             f"{value:.4g}" if type(value) is float else value for value in (a.item(*index) for a in (expected, got))
         ]
-        return f"{name} first differs at {place}: it should be {pair[0]}, but it is {pair[1]}."
+        return f"in {name}, the first difference is at {place}: it should be {pair[0]}, but it is {pair[1]}."
     return ""
 
 
@@ -140,28 +141,28 @@ class Checker:
             if objection:
                 mine.failing = shown
                 mine.expected = expected.facts.get(RESULT)
-                text = re.sub(r"^(the|its?|a|each) ", lambda word: word[0].capitalize(), objection).rstrip()
+                text = re.sub(r"^(the|its?|in|a|each) ", lambda word: word[0].capitalize(), objection).rstrip()
                 raise Wrong(f"{text}\nThe smallest input that fails, which is also in mine.failing:{described(shown)}")
 
     def _trial(self, function: Function, case: Case) -> Trial:
-        with mine.replaced({}) as products, np.errstate(all="ignore"):
+        with mine.replaced(STRICT) as products, np.errstate(all="ignore"):
             return Trial(case, self.facts(self.drive(function, *case.values()), case), products)
 
     def _difference(self, got: Trial, expected: Trial) -> str:
-        axes = {RESULT: self.axes} | dict.fromkeys(("cache.keys", "cache.values"), ("layer", "cell", "head", "value"))
+        axes = {RESULT: self.axes} | dict.fromkeys(("cache.keys", "cache.values"), ("layer", "cell", "head", "column"))
         found = (
             difference(name, got.facts.get(name), value, axes.get(name, ())) for name, value in expected.facts.items()
         )
         return next(filter(None, found), "")
 
     def _objection(self, answer: Function, before: Case, got: Trial, expected: Trial) -> str:
-        if found := self._difference(got, expected):
-            reason = self._slip(answer) or (self.if_nan if "it is nan" in found else "") or _notebooks_model(answer)
-            return f"{found} {reason}"
         for name, value in before.items():
             is_plain = isinstance(value, np.ndarray) or (isinstance(value, list) and set(map(type, value)) <= {int})
             if is_plain and name not in expected.facts and difference(name, got.case[name], value):
-                return f"the result is right, but `{name}` was changed, and the caller still needs it. Work on a copy."
+                return f"`{name}` was changed, and the caller still needs it. Copy it; slicing an array does not."
+        if found := self._difference(got, expected):
+            reason = self._slip(answer) or (self.if_nan if "it is nan" in found else "") or _notebooks_model(answer)
+            return f"{found} {reason}"
         if any(not got.rows_by(matrix) for matrix, _ in expected.products):
             return (
                 "the result is right, but a product with weights did not go through mine.matmul, where it is counted."

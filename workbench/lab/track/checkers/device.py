@@ -53,6 +53,9 @@ def _on_the_device(function: Function, *arguments: Any, most_reads: int = 0) -> 
         raise Wrong(f"Reads from the device: {kinds}. On a GPU, each one waits until the queue is empty. {allowed}")
     if seen.on_the_host:
         raise Wrong(f"{seen.on_the_host[0]} without device= makes a tensor on the CPU, wherever the others are.")
+    if len(seen.uploads) > most_reads:
+        allowed = "Do that once, for the prompt." if most_reads else "A plain Python number will do."
+        raise Wrong(f"{seen.uploads[-1]} copies from the host, which waits for the device too. {allowed}")
     if isinstance(result, np.ndarray):
         raise Wrong("The result is a NumPy array. It should stay a tensor.")
     return result.numpy() if isinstance(result, torch.Tensor) and not most_reads else result
@@ -132,7 +135,7 @@ CHECKERS = [
     TorchChecker(
         "torch_attention",
         _attention_cases,
-        ("row", "value"),
+        ("row", "column"),
         {
             attention.WRONG_HEAD: _attending(attention.with_heads_in_turn),
             f"{attention.OFFSET} torch's is_causal=True makes this slip.": _attending(
@@ -146,7 +149,7 @@ CHECKERS = [
     TorchChecker(
         "torch_step",
         _step_cases,
-        ("row", "value"),
+        ("row", "column"),
         facts=lambda result, case: {"keys": case["keys"], "values": case["values"], RESULT: result},
         work=no_more_work,
         drive=_on_the_device,

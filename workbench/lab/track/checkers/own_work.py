@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -13,17 +14,19 @@ from workbench.files import PACKAGE
 from workbench.lab.exercises.judge import Wrong
 from workbench.lab.track.parts import STAGE_OF
 
-MOST_CALLS = 2_000_000
+MOST_LINES = 2_000_000  # of the answer's own
 PARTS = list(STAGE_OF)
 SOLUTIONS = PACKAGE / "lab" / "track" / "solutions"
 # The maths, the engine and its cells. An answer may use the rest, such as a model's config.
 ENGINE = [PACKAGE / name for name in ("backends", "cache", "engine", "serving")]
+LIBRARIES = [PACKAGE, *(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib"))]
 
 
 @functools.cache
 def _home(file: str) -> str:
     parents = Path(file).resolve().parents
-    return "solutions" if SOLUTIONS in parents else "engine" if any(folder in parents for folder in ENGINE) else ""
+    homes = {"solutions": [SOLUTIONS], "engine": ENGINE, "library": LIBRARIES}
+    return next((home for home, folders in homes.items() if any(folder in parents for folder in folders)), "reader")
 
 
 def _objection(part: str, code: Any) -> str:
@@ -45,23 +48,24 @@ def refuse_if_borrowed(part: str, function: Any) -> None:
 @contextlib.contextmanager
 def own_work(part: str) -> Iterator[None]:
     objections = []
-    calls = 0
+    lines = 0
 
-    def watch(frame: FrameType, event: str, _argument: Any) -> None:
-        nonlocal calls
-        calls += 1
-        if calls > MOST_CALLS:
+    def watch(frame: FrameType, event: str, _argument: Any) -> Any:
+        nonlocal lines
+        lines += event == "line"
+        if lines > MOST_LINES:
             objections.append(f"Your {part} does not seem to end. Does something change in each round of its loop?")
         elif event == "call" and (objection := _objection(part, frame.f_code)):
             objections.append(objection)
         if objections:
             raise Wrong(objections[0])
+        return watch if _home(frame.f_code.co_filename) == "reader" else None
 
-    before = sys.getprofile()
-    sys.setprofile(watch)
+    before = sys.gettrace()
+    sys.settrace(watch)
     try:
         yield
     finally:
-        sys.setprofile(before)
+        sys.settrace(before)
         if objections:  # also if the answer caught it
             raise Wrong(objections[0])

@@ -10,10 +10,11 @@ from workbench.lab.track.checkers.compare import (
     Case,
     Checker,
     Function,
+    with_parts,
 )
 from workbench.lab.track.checkers.inputs import CONFIG, some_tokens, tiny_weights, values
 from workbench.lab.track.given import Array, Weights
-from workbench.lab.track.parts import mine
+from workbench.lab.track.parts import mine, reference
 
 
 def texts() -> Iterator[Case]:
@@ -70,13 +71,13 @@ CHECKERS = [
     Checker(
         "embed",
         texts,
-        ("row", "value"),
+        ("row", "column"),
         {"Those rows are from the output matrix.": lambda weights, tokens: weights.output[tokens]},
     ),
     Checker(
         "norm",
         _norm_cases,
-        ("row", "value"),
+        ("row", "column"),
         {
             "The mean runs over all rows together. Each row has its own.": _divided(
                 lambda squares, eps: np.sqrt(squares.mean() + eps)
@@ -88,6 +89,7 @@ CHECKERS = [
                 lambda squares, eps: np.sqrt(squares.mean(-1, keepdims=True)) + eps
             ),
             "eps is missing.": _divided(lambda squares, _: np.sqrt(squares.mean(-1, keepdims=True))),
+            "Use the eps that is given.": _divided(lambda squares, _: np.sqrt(squares.mean(-1, keepdims=True) + 1e-5)),
             "The gain is missing.": lambda x, _, eps: mine.norm(x, 1, eps),
             "That is LayerNorm. RMSNorm does not subtract the mean.": lambda x, gain, eps: mine.norm(
                 x - x.mean(-1, keepdims=True), gain, eps
@@ -97,7 +99,7 @@ CHECKERS = [
     Checker(
         "feed_forward",
         lambda: _rows("layer", tiny_weights().layers[0]),
-        ("row", "value"),
+        ("row", "column"),
         {
             "gate and up are swapped: silu acts on the gate.": _gated(lambda gate, up: gate * _silu(up)),
             "That is the sigmoid alone. silu(g) is g times it.": _gated(lambda gate, up: up / (1 + np.exp(-gate))),
@@ -111,7 +113,7 @@ CHECKERS = [
     Checker(
         "logits",
         lambda: _rows("weights", tiny_weights()),
-        ("row", "token"),
+        ("row", "logit"),
         {
             "The last norm is missing.": lambda weights, x: x @ weights.output.T,
             "Only some models reuse the embedding table here. Use weights.output.": lambda weights, x: mine.logits(
@@ -135,10 +137,16 @@ CHECKERS = [
     Checker(
         "forward_without_attention",
         texts,
-        ("row", "token"),
+        ("row", "logit"),
         {
             "A layer's result is added to x. It does not replace it.": _stacked(lambda _, normed, f: f(normed)),
             "Add to x as it was before the norm.": _stacked(lambda _, normed, f: normed + f(normed)),
+            "The last norm is done twice: `logits` does it itself.": with_parts(
+                "forward_without_attention",
+                logits=lambda weights, x: reference("logits")(
+                    weights, mine.norm(x, weights.output_norm, CONFIG.norm_eps)
+                ),
+            ),
             "The norm before the feed-forward part is missing.": _stacked(lambda x, _, f: x + f(x)),
         },
     ),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.lab.exercises.judge import Wrong
 from workbench.lab.track.checkers.cache import no_more_work
 from workbench.lab.track.checkers.cells import empty_pool
 from workbench.lab.track.checkers.compare import (
@@ -86,7 +87,9 @@ def _after_a_plan(_result: Any, case: Case) -> Facts:
 def _one_product(got: Trial, expected: Trial) -> str:
     output = tiny_weights().output
     if len(got.rows_by(output)) > len(expected.rows_by(output)):
-        return no_more_work(got, expected) or "the output matrix was read too often. Compute all logits in one call."
+        return (
+            no_more_work(got, expected) or "the output matrix was read too often. Call mine.logits once, or not at all."
+        )
     return no_more_work(got, expected)
 
 
@@ -103,7 +106,11 @@ def _workloads() -> Iterator[Case]:
 
 
 def _serve(function: Function, weights: Weights, pool: Pool, requests: list[Request], budget: int) -> Any:
-    return function(weights, pool, list(requests), budget)
+    given = list(requests)
+    plans = function(weights, pool, given, budget)
+    if given != requests:
+        raise Wrong("The list `requests` was changed, and the caller needs it to read the answers. Work on a copy.")
+    return plans
 
 
 def _served(plans: Any, case: Case) -> Facts:
