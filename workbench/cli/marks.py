@@ -23,7 +23,7 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 def check(arguments: Namespace) -> None:
     from workbench.results.tables import write_csv
-    from workbench.run.marking import Mark, gradebook, mark, read_keys
+    from workbench.run.markers import Markers
 
     timeout = real_number("--timeout", arguments.timeout, 1, 10**6)
     paths = [Path(name) for name in dict.fromkeys(expanded(arguments.notebooks))]
@@ -32,12 +32,15 @@ def check(arguments: Namespace) -> None:
     _check_outputs(outputs, paths + key_paths)
     if not any(path.is_file() for path in paths):
         raise WorkbenchError(f"There is no notebook file {paths[0]}. Name files such as handed-in/*.ipynb.")
-    keys = read_keys(key_paths)
-    marks: list[Mark] = []
-    for path in paths:
-        announce(f"Marking {path}")
-        marks += mark(path, timeout, keys)
-        write_csv(arguments.output, ["notebook", "exercise", "status", "problem"], map(asdict, marks))
+    with Markers(len(paths)) as markers:
+        from workbench.run.marking import Mark, gradebook, mark, read_keys  # takes seconds, while a marker starts
+
+        keys = read_keys(key_paths)
+        marks: list[Mark] = []
+        for path in paths:
+            announce(f"Marking {path}")
+            marks += mark(path, timeout, keys, markers)
+            write_csv(arguments.output, ["notebook", "exercise", "status", "problem"], map(asdict, marks))
     students = gradebook(marks, arguments.by_folder)
     if arguments.gradebook:
         columns = list(dict.fromkeys([*TOTALS, *(own.exercise for own in marks if own.exercise), "problems"]))

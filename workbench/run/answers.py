@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -94,15 +93,6 @@ def _teachers_checker(name: str, key: Sequence[str], folder: Path) -> Exercise:
     for error in _run(needed(program, [adding], called_at)[0], namespace, folder, adding.cell):
         raise RuntimeError(error)
     return ADDED[name]
-
-
-def enter(folder: str) -> None:
-    """Prepare the process in which answers run: nobody reads what they print, or types for them."""
-    os.chdir(folder)
-    tempfile.tempdir = folder  # it is removed also if this process is killed
-    os.environ["MPLBACKEND"] = "agg"
-    for stream in (0, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
 
 
 def judge(name: str, cells: Sequence[str], key: Sequence[str]) -> tuple[str, str]:

@@ -1,23 +1,21 @@
 """`workbench check`: judge the exercises of handed-in notebooks. This executes the students' code."""
 
 import functools
-import threading
+import json
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from workbench.bench.process import start_process
 from workbench.errors import WorkbenchError
+from workbench.files import read_text
 from workbench.run import answers
-from workbench.run.notebooks import all_lessons, read_notebook
+from workbench.run.markers import Markers, let_end
+from workbench.run.notebooks import all_lessons
 
 Cells = list[str]  # the sources of a notebook's code cells
 STATUSES = ["passed", "failed", "unsolved", "not run"]  # the best first
-CLOSING_SECONDS = 3
 
 # Copies of the first release's lessons, which import `workbench.teach`, have these exercises.
 FIRST_RELEASE = {
@@ -47,7 +45,12 @@ class Mark:
 
 
 def _code(path: Path) -> Cells:
-    return [cell.source for cell in read_notebook(path).cells if cell.cell_type == "code"]
+    """Without nbformat: it takes seconds to import, and refuses a notebook for a flaw in its outputs."""
+    text = read_text(str(path))
+    try:
+        return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise WorkbenchError(f"{path} cannot be read as a notebook: {type(error).__name__}: {error}") from error
 
 
 def _named(cells: Cells, *functions: str) -> list[str]:
@@ -84,14 +87,7 @@ def _expected(cells: Cells, keys: Sequence[Cells]) -> list[str]:
     return list(dict.fromkeys(name for own in [*(sources or set_by_keys), named] for name in own))
 
 
-def _start(stack: ExitStack) -> ProcessPoolExecutor:
-    scratch = stack.enter_context(TemporaryDirectory(prefix="workbench-check-", ignore_cleanup_errors=True))
-    pool, _ = start_process(stack)
-    pool.submit(answers.enter, scratch).result()  # imports the workbench, outside any exercise's time
-    return pool
-
-
-def mark(path: Path, timeout: float, keys: Sequence[Cells] = ()) -> list[Mark]:
+def mark(path: Path, timeout: float, keys: Sequence[Cells] = (), markers: Markers | None = None) -> list[Mark]:
     """Each exercise has `timeout` seconds. Saved outputs count for nothing."""
     try:
         cells = _code(path)
@@ -101,7 +97,7 @@ def mark(path: Path, timeout: float, keys: Sequence[Cells] = ()) -> list[Mark]:
     with ExitStack() as stack:
         pool = None
         for name in _expected(cells, keys):
-            pool = pool or _start(stack)
+            pool = pool or (markers or Markers()).take(stack)
             key = next((key for key in keys if name in _named(key, "exercise")), [])
             try:
                 status, problem = pool.submit(answers.judge, name, cells, key).result(timeout)
@@ -112,10 +108,8 @@ def mark(path: Path, timeout: float, keys: Sequence[Cells] = ()) -> list[Mark]:
                 stack.close()
                 pool = None
             marks.append(Mark(str(path), name, status, problem))
-        if pool:  # killed at once, it would leave Numba's semaphores behind; but an answer's thread may never end
-            closing = threading.Thread(target=pool.shutdown, daemon=True)
-            closing.start()
-            closing.join(CLOSING_SECONDS)
+        if pool:
+            let_end(pool)
     return marks or [Mark(str(path), "", "not run", "It has no exercise.")]
 
 

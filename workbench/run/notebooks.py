@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import nbformat
-
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import read_text, shipped
 from workbench.lab.parameters import assignments, check_names, from_text, split_list
@@ -57,6 +55,8 @@ def find_lessons(names: Sequence[str]) -> list[Path]:
 
 
 def read_notebook(path: Path) -> Any:
+    import nbformat  # takes seconds, and marking does without it
+
     text = read_text(str(path))
     try:
         notebook = nbformat.reads(text, as_version=4)
