@@ -30,7 +30,7 @@ from workbench.results.frames import Data, from_frame, to_frame
 from workbench.results.statistics import caveats
 
 QUICK_REPEATS = 2
-USUAL_STEP_SECONDS = 0.012  # of one row. The lessons' default sizes are written for this.
+USUAL_STEP_SECONDS = 0.010  # of one row. Up to this, a lesson's default sizes take under two minutes.
 
 Arms = Mapping[Any, Callable[[], object] | Arm] | Iterable[Arm]
 
@@ -104,7 +104,7 @@ class Experiment:
     def _divisor(self, name: str, is_default: bool) -> int:
         """A power of two, so that similar machines measure the same sizes."""
         slowness = self._step_seconds / USUAL_STEP_SECONDS if is_default and name not in self.set_by_caller else 1
-        return 2 ** round(math.log2(max(slowness, 1)))
+        return 2 ** math.ceil(math.log2(max(slowness, 1)))
 
     def _fitted(self, name: str, asked: Any, used: Any) -> Any:
         reason = f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
@@ -130,8 +130,8 @@ class Experiment:
         """The same for a list of sizes."""
         sizes = size_list(name, value, low)
         if (divisor := self._divisor(name, sizes == default)) > 1:
-            largest = max(sizes[-1] // divisor, quick[-1])
-            return self._fitted(name, sizes, sorted({min(size, largest) for size in sizes}))
+            divisor = min(divisor, max(sizes[-1] // quick[-1], 1))
+            return self._fitted(name, sizes, sorted({max(size // divisor, min(size, quick[0])) for size in sizes}))
         return self._settle(name, sizes, quick if self._shrinks(name) else sizes)
 
     def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
