@@ -8,6 +8,9 @@ import transformers
 
 from tests.support import ROOT
 
+# Set torch's maths library up on one thread. If two make its first call at once, the oracle can come out inexact.
+torch.ones(1).cos().sin().exp()
+
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,

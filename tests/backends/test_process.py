@@ -46,6 +46,7 @@ def test_torch_and_numba_leave_each_other_alone():
 
 
 def test_an_engine_restores_numbas_thread_count(model):
+    numba.set_num_threads(MOST_THREADS)
     wb.Engine(model, threads=1).decode(1)
     assert numba.get_num_threads() == MOST_THREADS
 

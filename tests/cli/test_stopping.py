@@ -41,7 +41,8 @@ def stop(tmp_path, command, ready, number=signal.SIGTERM, **environment):
 
 @pytest.mark.parametrize("command", ["run", "check", "sweep"])
 def test_in_a_cell(tmp_path, command):
-    path = notebook(tmp_path / "a.ipynb", ENDLESS, parameters=f"flag = {str(tmp_path / 'flag')!r}")
+    cell = f"{ENDLESS}\ncheck('knee', 8)"  # marking runs only the cells of exercises
+    path = notebook(tmp_path / "a.ipynb", cell, parameters=f"flag = {str(tmp_path / 'flag')!r}")
     assert stop(tmp_path, [command, path], lambda _: (tmp_path / "flag").exists()).endswith("Interrupted.\n")
 
 

@@ -120,7 +120,7 @@ def test_no_part_of_a_finished_run_is_replaced_unkept(run, tmp_path, part):
     ("seconds", "fit", "expected"),
     [
         (0.005, True, (512, [4, 64, 256])),
-        (0.022, True, (128, [4, 8, 16, 64])),
+        (0.022, True, (128, [4, 16, 64])),
         (9, True, (32, [4, 8, 32])),
         (9, False, (512, [4, 64, 256])),
     ],

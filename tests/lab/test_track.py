@@ -138,7 +138,7 @@ def without_annotations(source):
     for inner in ast.walk(node):
         for field in {"annotation", "returns"} & set(inner._fields):
             setattr(inner, field, None)
-    return ast.unparse(node).replace("cached('any', ", "numba.njit(")
+    return ast.unparse(node)
 
 
 @pytest.mark.parametrize("part", STAGE_OF)

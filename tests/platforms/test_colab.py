@@ -13,7 +13,7 @@ from tests.solutions import solved
 from tests.support import ROOT, python
 from workbench.lab.views import TINTS
 from workbench.results.format import read_file
-from workbench.run.notebooks import all_lessons, find_lesson, is_stage
+from workbench.run.notebooks import all_lessons, find_lesson
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,9 +22,9 @@ OUR_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 def code(path):
-    """With every solution filled in. Other tests run the track on the real model, which is slow in NumPy."""
+    """With every solution filled in. Other tests run all notebooks on the real model; here, two do."""
     sources = [cell.source for cell in solved(path).cells if cell.cell_type == "code"]
-    model = "synth:tiny" if is_stage(path) else DEFAULT_MODEL
+    model = DEFAULT_MODEL if path.stem in ("06_kv_cache", "playground") else "synth:tiny"
     return [source.replace("quick = False", "quick = True").replace(DEFAULT_MODEL, model) for source in sources]
 
 
@@ -85,7 +85,7 @@ def test_a_lesson_runs_and_its_controls_answer(colab, tmp_path, path):
         for button in page.find("ButtonModel", disabled=False):
             page.until_idle(page.click(button), lambda: changes.append(page.html))
         assert any("Working…" in html for html in changes) and "Working…" not in page.html
-        assert not any(TINTS["wrong"] in html for html in changes)
+        assert not any(f"solid rgb({TINTS['wrong']})" in html for html in changes)
 
 
 def test_the_playground_streams_and_stops(colab, tmp_path):

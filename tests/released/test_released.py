@@ -39,7 +39,8 @@ def test_the_kept_notebooks_are_the_released_ones():
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    return folder / "results", python("-m", "workbench", "run", *NOTEBOOKS, "--quick", cwd=folder, check=False).stderr
+    flags = ["--quick", "-p", "model", "synth:tiny"]  # what they import and call does not depend on the model
+    return folder / "results", python("-m", "workbench", "run", *NOTEBOOKS, *flags, cwd=folder, check=False).stderr
 
 
 @pytest.mark.parametrize("name", [path.stem for path in NOTEBOOKS])

@@ -100,9 +100,9 @@ def press(page, label):
 
 def test_the_playground_streams_keeps_text_as_text_and_stops(address, page):
     page.goto(f"{address[0]}/doc/tree/playground.ipynb{address[1]}")
-    run_all(page, "the first token took")
+    run_all(page, re.compile("the first token took|The race is still running"))
     panel = page.locator(".widget-html-content", has_text="A: numba")
-    expect(panel).to_contain_text("wins")
+    expect(panel).to_contain_text("wins", timeout=PATIENCE)
     page.locator(".widget-textarea textarea").fill("<script>$1+1$ " * 1500)
     press(page, "Race")
     expect(page.get_by_text("a race can take minutes")).to_be_visible(timeout=PATIENCE)

@@ -1,6 +1,7 @@
 """The playground's panel: its controls, and the thread that races."""
 
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -21,6 +22,8 @@ from workbench.results.frames import to_frame
 
 LONG_PROMPT = 1000  # tokens
 MOST_CHARACTERS = 1_000_000
+FIRST_RACE_SECONDS = 15
+STILL_RACING = "The race is still running. Run this cell and the next again when it has ended."
 
 
 def _in_background(work: Callable[[], Any]) -> Future[Any]:
@@ -84,16 +87,22 @@ class Playground:
         columns = widgets.HBox([widgets.VBox(own) for own in self.settings], layout={"flex_flow": "row wrap"})
         buttons = widgets.HBox([self.start_button, self.stop_button])
         controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning, *self.view.widgets])
-        self._set_racing(True)
-        self._race_and_reset()
+        self.start()
+        # The next cells want its result. But the kernel takes no click while a cell runs, so a long race goes on alone.
+        deadline = time.monotonic() + FIRST_RACE_SECONDS
+        try:
+            while self._thread.is_alive() and not self.warning.value and time.monotonic() < deadline:
+                self._thread.join(REDRAW_SECONDS)
+        except KeyboardInterrupt:
+            self.finish(stop=True)
 
     def picture(self) -> HTML:
         """The last race."""
-        return draw(self.lanes)
+        return views.notice(STILL_RACING) if self._thread.is_alive() else draw(self.lanes)
 
     def frame(self) -> DataFrame:
-        """The last race's times to first token."""
-        return to_frame(first_token_rows(self.lanes))
+        """The last race's times to first token. It has no rows while a race runs."""
+        return to_frame([] if self._thread.is_alive() else first_token_rows(self.lanes))
 
     def start(self) -> None:
         if self.start_button.disabled:

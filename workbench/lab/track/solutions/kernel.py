@@ -3,12 +3,11 @@
 import numba
 import numpy as np
 
-from workbench.jit import cached
 from workbench.lab.track.given import Array
 from workbench.lab.track.parts import mine
 
 
-@cached("any", fastmath=True)
+@numba.njit(fastmath=True)
 def matmul_order(x: Array, w: Array, out: Array) -> None:
     for o in range(w.shape[0]):
         for r in range(x.shape[0]):
@@ -18,7 +17,7 @@ def matmul_order(x: Array, w: Array, out: Array) -> None:
             out[r, o] = total
 
 
-@cached("any", fastmath=True, parallel=True)
+@numba.njit(fastmath=True, parallel=True)
 def matmul_threads(x: Array, w: Array, out: Array) -> None:
     for o in numba.prange(w.shape[0]):
         for r in range(x.shape[0]):
@@ -28,7 +27,7 @@ def matmul_threads(x: Array, w: Array, out: Array) -> None:
             out[r, o] = total
 
 
-@cached("any", fastmath=True, parallel=True)
+@numba.njit(fastmath=True, parallel=True)
 def matmul_tiles(x: Array, w: Array, out: Array) -> None:
     for tile in numba.prange(w.shape[0] // 4):
         o = 4 * tile
