@@ -1,13 +1,18 @@
 """The one error that a user can cause, and the checks on arguments that raise it."""
 
+import contextlib
 import importlib.util
 import math
 import numbers
+import os
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 class WorkbenchError(Exception):
@@ -47,10 +52,32 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
 
 def real_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     """Return `value` as a finite float in [low, high]."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not low <= value <= high or not math.isfinite(value):
-        raise WorkbenchError(f"{name} must be a number {_bounds(low, high)}, not {value!r}.")
-    return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):  # an int can be too large for a float
+            if math.isfinite(number := float(value)) and low <= number <= high:
+                return number
+    raise WorkbenchError(f"{name} must be a number {_bounds(low, high)}, not {value!r:.60}.")
+
+
+def truth_value(name: str, value: Any) -> bool:
+    """Return `value` if it is True or False. Python itself would take the text "False" for true."""
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise WorkbenchError(f"{name} must be True or False, not {value!r:.60}.")
+    return bool(value)
+
+
+def path_of(name: str, value: Any) -> Path:
+    """Return text or a path-like object as a `Path`, with a leading ~ expanded."""
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise WorkbenchError(f"{name} must be a path, not {value!r:.60}.")
+    return Path(os.path.expanduser(value))
+
+
+def instance_of(name: str, value: Any, kind: type[T], how: str) -> T:
+    """Return `value` if it is a `kind`. `how` says where to get one, such as "a model from wb.load()"."""
+    if not isinstance(value, kind):
+        raise WorkbenchError(f"{name} must be {how}, not {value!r:.60}.")
+    return value
 
 
 def whole_numbers(name: str, values: Any, low: int, high: int) -> NDArray[np.int64]:

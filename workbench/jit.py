@@ -24,7 +24,10 @@ from workbench.errors import WorkbenchError
 from workbench.files import PACKAGE, in_cache, write_bytes
 
 # Numba bakes the value of every global into machine code, from whichever module it was imported.
-KERNEL_SOURCES = ("*.py", "model/*.py", "cache/*.py", "backends/*.py", "backends/numba/*.py")
+KERNEL_SOURCES = (
+    *("errors.py", "files.py", "hardware.py", "jit.py"),
+    *("model/*.py", "cache/*.py", "backends/*.py", "backends/numba/*.py"),
+)
 CHECKSUM_BYTES = 32
 
 
