@@ -11,6 +11,7 @@ from workbench.engine.generate import Generation
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError
+from workbench.files import announce_our_warnings as _announce_our_warnings
 from workbench.measure.quality import perplexity
 from workbench.results.frames import read_results
 from workbench.serving.scheduler import Scheduler
@@ -37,3 +38,5 @@ __all__ = [
 ]
 
 _compat.install()
+
+_announce_our_warnings()

@@ -18,6 +18,10 @@ T = TypeVar("T")
 class WorkbenchError(Exception):
     """Bad input or a missing resource. The message names the cause and the fix."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the traceback. The cell still fails, and %debug still works."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class MissingPackage(WorkbenchError, ModuleNotFoundError):
     """A package that only some parts need."""

@@ -8,11 +8,13 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO
 
 from filelock import FileLock
 
@@ -20,6 +22,7 @@ from workbench.errors import WorkbenchError
 
 PACKAGE = Path(__file__).resolve().parent
 Stamp = tuple[tuple[str, int, int], ...]  # each file's path, size and time of change
+NOTICE_LABELS = ("note: ", "warning: ")
 SPARE_CACHE = "_WORKBENCH_SPARE_CACHE"  # in the environment, so that child processes use their parent's
 # On Windows, a virus scanner or an indexer keeps a new file open for a moment, and nobody can replace it meanwhile.
 RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6) if sys.platform == "win32" else ()
@@ -94,9 +97,39 @@ def child_environment() -> dict[str, str]:
     return environment
 
 
+def _stderr_is_a_notebook() -> bool:
+    return type(sys.stderr).__module__ == "ipykernel.iostream"
+
+
+def notice_stream() -> TextIO:
+    """Where notices and progress bars go.
+
+    On the command line that is stderr, because stdout carries results. A notebook paints stderr red like an error,
+    so there it is stdout.
+    """
+    return sys.stdout if _stderr_is_a_notebook() else sys.stderr
+
+
 def announce(message: str) -> None:
-    """Tell the user about slow or surprising work. It goes to stderr, because stdout carries results."""
-    print(message, file=sys.stderr, flush=True)
+    """Tell the user about slow or surprising work. In a notebook, a label sets the message apart from results."""
+    needs_label = _stderr_is_a_notebook() and not message.startswith(NOTICE_LABELS)
+    print(f"note: {message}" if needs_label else message, file=notice_stream(), flush=True)
+
+
+def announce_our_warnings() -> None:
+    """In a notebook, show the workbench's warnings as notices. Filters still apply, and others' look as before."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        warner = next(module for module in modules if not module.endswith("warnings"))
+        if warner.startswith("workbench.") and issubclass(category, UserWarning):
+            announce(f"warning: {message}")
+        else:
+            show_other(message, category, *place, **more)
+
+    if _stderr_is_a_notebook():
+        warnings.showwarning = show
 
 
 class FileInUse(WorkbenchError):

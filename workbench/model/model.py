@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from workbench.errors import WorkbenchError
-from workbench.files import stamp_of
+from workbench.files import notice_stream, stamp_of
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.config import Config
 from workbench.model.rope import Rope, make_rope, ropes_by_layer
@@ -125,7 +125,13 @@ class Model:
         with self._lock:
             if key not in self._packed:
                 with tqdm(
-                    total=self.nbytes, desc="Loading", unit="B", unit_scale=True, delay=3, mininterval=1
+                    total=self.nbytes,
+                    desc="Loading",
+                    unit="B",
+                    unit_scale=True,
+                    delay=3,
+                    mininterval=1,
+                    file=notice_stream(),
                 ) as progress:
                     self._packed[key] = self.weights.map(
                         lambda tensor: (pack(tensor), progress.update(tensor.nbytes))[0]

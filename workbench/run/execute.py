@@ -1,6 +1,7 @@
 """Execute one notebook with papermill, and say where and why it failed."""
 
 import copy
+import io
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
+from workbench.files import NOTICE_LABELS
 from workbench.run.kernel import KERNEL_NAME, kernel_home, private_transport
 from workbench.run.notebooks import read_notebook
 from workbench.signals import kill_tree
@@ -41,6 +43,15 @@ class Execution:
     def on_cell_execute(self, cell: Any, cell_index: int) -> None:
         count = sum(earlier.cell_type == "code" for earlier in self.notebook.cells[: cell_index + 1])
         self.place = _place(count, cell.source)
+
+
+class _Notices(io.TextIOBase):
+    """Gets all that a notebook prints, and passes the workbench's notices on to stderr."""
+
+    def write(self, text: str) -> int:
+        sys.stderr.writelines(line for line in text.splitlines(keepends=True) if line.startswith(NOTICE_LABELS))
+        sys.stderr.flush()
+        return len(text)
 
 
 def _reason(error: Exception, timeout: float) -> str:
@@ -85,7 +96,7 @@ def execute(
     env: dict[str, str] | None = None,
     **client_options: Any,
 ) -> Execution:
-    """Run a notebook for at most `timeout` seconds. Its stderr, which announces slow work, is passed on.
+    """Run a notebook for at most `timeout` seconds. Its notices and its stderr are passed on to our stderr.
 
     `folder` is the kernel's working folder and `env` its environment, if they are not to be ours.
     """
@@ -106,6 +117,7 @@ def execute(
                 language="python",
                 progress_bar=False,
                 coalesce_streams=True,
+                stdout_file=_Notices(),
                 stderr_file=sys.stderr,
                 resources={"metadata": {"path": folder}},
                 kernel_manager_class=manager,

@@ -52,7 +52,7 @@ def _for_reading(notebook: Any) -> Any:
         for output in cell.get("outputs", []):
             if WIDGET in output.get("data", {}):
                 output.data = {"text/html": WIDGET_NOTE}
-            if output.get("name") == "stderr":
+            if output.output_type == "stream" and PROGRESS.search(output.text):
                 output.text = "".join(
                     line for line in output.text.splitlines(True) if line.strip() and not PROGRESS.search(line)
                 )

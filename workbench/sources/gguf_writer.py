@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from workbench.files import atomic
+from workbench.files import atomic, notice_stream
 from workbench.model.config import ROUTER
 from workbench.model.formats import LOW_BIT
 from workbench.model.tensors import Tensor, Type
@@ -56,7 +56,13 @@ def write_gguf(path: Path, metadata: dict[str, Any], tensors: Iterable[Tensor], 
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             with tqdm(
-                total=total, desc=f"Writing {path.name}", unit="B", unit_scale=True, delay=0.2, mininterval=0.5
+                total=total,
+                desc=f"Writing {path.name}",
+                unit="B",
+                unit_scale=True,
+                delay=0.2,
+                mininterval=0.5,
+                file=notice_stream(),
             ) as progress:
                 for tensor in tensors:
                     writer.write_tensor_data(np.concatenate([raw for _, raw in tensor.chunks()]))
