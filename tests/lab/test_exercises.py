@@ -8,7 +8,6 @@ from scipy.special import log_softmax
 
 import workbench as wb
 from tests.solutions import exercises
-from tests.support import ROOT
 from workbench import lab
 from workbench.lab.exercises import ADDED, EXERCISES, PARTS
 from workbench.lab.exercises.judge import verdict
@@ -25,33 +24,19 @@ SLIPS = {
     "shared_cells": ("1000 + ", "", "cells too"),
     "reusable_length": ("len(prompt) - 1", "len(prompt)", "for its logits"),
     "tokens_per_step": ("1 + 0.8 +", "0.8 +", "even if every guess is wrong"),
-    "accepted_tokens": ("right + 1", "right", "expected [5, 6, 7] but got [5, 6]"),
     "decode_roof": ("(2 * 8e9)", "8e9", "2 bytes"),
-    "roofline": ("min(", "max(", "expected 50 but got 400"),
     "tied_share": ("(350 + 150)", "(350 + 150 + 150)", "the same 150 million"),
     "quantise_block": ("np.abs(values).max()", "values.max()", "values=[0.5, -2.0, 1.26]"),
     "cache_size": ("2 * 32 * 8", "32 * 8", "keys and values"),
-    "drop_and_shift": ("-1, -drop)", "-1, -keep)", "pairs should be"),
     "scan_gain": ("(16 + scan)", "scan", "scan alone"),
-    "index_lookup": ("bisect.bisect_right(positions, wanted)", "sum(p <= wanted for p in positions)", "that is a scan"),
     "depth_share": ("(30.74 + growing)", "30.74", "whole time"),
-    "drift": ("np.abs(second / first - 1)", "second / first - 1", "either direction"),
     "launch_limit": ("max(", "min(", "waits for the launches"),
-    "honest_timer": ("    wait()\n    start", "    start", "queued work was timed too"),
     "padding_share": ("/ computed", "/ 200", "padding included"),
     "offset_mask": ("cached + np.arange(rows)", "np.arange(rows)", "row 0 is at position 2, so it must see position 1"),
     "amdahl": ("1 / (0.2 / 10 + 0.8)", "0.2 * 10 + 0.8", "averages the speedups"),
-    "end_to_end": ("(prompt + generated) / seconds", "(prefill_rate + decode_rate) / 2", "Times add up"),
     "answer_time": ("(11 - 1)", "11", "Prefill already gives the first token"),
-    "greedy_loop": (
-        "engine.decode(tokens[-1])",
-        "(engine.reset() or engine.prefill(prompt + tokens))",
-        "only the new one",
-    ),
     "split_gain": ("4 * 750 + 250", "4 * 750", "last token still needs"),
-    "split_prefill": ("[engine.length()]", "[i]", "3 tokens already cached"),
     "knee": ("2 / 400e9", "1 / 400e9", "2 FLOPs"),
-    "chunked_prefill": ("first + i == len(prompt) - 1", "i == len(chunk) - 1", "2 rows got logits"),
     "top_p": ("likelier >= p", "likelier + chances[order] > p + 1e-9", "Keep the token that crosses p"),
     "score_answer": ("answer[:-1]", "answer", "2 rows got logits, where 1"),
     "queue_time": ("host = max(host, device)", "pass", "After a read"),
@@ -72,8 +57,7 @@ SLIPS = {
     "prefix_tree": ("min(found, len(prompt) - 1)", "found", "expected ([0, 1], 2)"),
     "speculative_loop": ("start + kept, -1", "start + len(rows), -1", "cells removed"),
 }
-# Readers' copies of the released lessons have exercises that today's lack.
-CELLS = exercises([*sorted(ROOT.glob("tests/released/*/notebooks/*.ipynb")), *all_lessons()])
+CELLS = exercises(all_lessons())
 
 
 def judged(source):
@@ -113,9 +97,13 @@ def test_a_count_is_judged_exactly(name, answer):
     assert verdict(EXERCISES[name], answer)[0] == "failed"
 
 
-@pytest.mark.parametrize("name", ["split_prefill", "chunked_prefill"])
+def test_every_checker_is_called_by_a_lesson():
+    assert EXERCISES.keys() == CELLS.keys()
+
+
+@pytest.mark.parametrize("name", ["score_answer", "packed_prefill"])
 def test_the_engines_own_prefill_is_no_answer(name):
-    status, message = verdict(EXERCISES[name], lambda engine, prompt, size=1: engine.prefill(prompt, "batched", size))
+    status, message = verdict(EXERCISES[name], lambda engine, *_: engine.prefill([1, 2]))
     assert status == "failed" and "engine.step" in message
 
 

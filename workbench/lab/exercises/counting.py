@@ -49,15 +49,11 @@ class CountedList(list[Any]):
 class CountingEngine(Engine):
     """Notes how many rows each step had, and how many of them got logits. It has nothing to compile."""
 
-    def __init__(self, cached: int = 0, without: Iterable[str] = ()) -> None:
+    def __init__(self, without: Iterable[str] = ()) -> None:
         """`without` names the methods that would do the exercise for the reader."""
         super().__init__(tiny_model(), "reference", 128)
         self.rows: list[int] = []
         self.logit_rows = 0
-        if cached:
-            self.prefill(range(100, 100 + cached))
-            self.rows = []
-            self.logit_rows = 0
         for name in {"generate", "inspect", "scratch_for", *without}:
             setattr(self, name, lambda *_, name=name, **__: self._refuse(name))
 

@@ -7,32 +7,6 @@ import numpy as np
 from workbench.lab.exercises.judge import Exercise, Wrong, attempt, count, prediction
 
 
-class _Queue:
-    """Stands in for a device: asking returns at once, and the work is done when somebody waits for it."""
-
-    def __init__(self) -> None:
-        self.events = ["launch"]  # someone else's work is still queued
-
-    def launch(self) -> None:
-        self.events.append("launch")
-
-    def wait(self) -> None:
-        self.events.append("wait")
-
-    def clock(self) -> float:
-        done = len(self.events) - self.events[::-1].index("wait") if "wait" in self.events else 0
-        return float(self.events[:done].count("launch"))
-
-
-def honest_timer(answer: Any) -> None:
-    queue = _Queue()
-    described = "a device on which each launch takes 1 s, and one is queued already"
-    seconds = attempt(answer, described, queue.launch, queue.wait, queue.clock)
-    if seconds != 1:
-        why = "The clock stopped before the work was done." if seconds < 1 else "The queued work was timed too."
-        raise Wrong(f"With {described}, expected 1 s but got {seconds:g}. {why}")
-
-
 def offset_mask(answer: Any) -> None:
     for cached, rows in [(0, 3), (2, 3), (5, 1), (1, 6)]:
         described = f"cached={cached}, rows={rows}"
@@ -45,14 +19,6 @@ def offset_mask(answer: Any) -> None:
             raise Wrong(
                 f"With {described}, row {row} is at position {cached + row}, so it {verb} see position {column}."
             )
-
-
-def end_to_end(answer: Any) -> None:
-    for prompt, generated, prefill, decode in [(100, 100, 10.0, 10.0), (300, 20, 600.0, 10.0), (1, 0, 5.0, 2.0)]:
-        described = f"prompt={prompt}, generated={generated}, prefill_rate={prefill}, decode_rate={decode}"
-        got = attempt(answer, described, prompt, generated, prefill, decode)
-        if not np.isclose(got, expected := (prompt + generated) / (prompt / prefill + generated / decode)):
-            raise Wrong(f"With {described}, expected {expected:g} but got {got:g}. Times add up; rates do not.")
 
 
 def queue_time(answer: Any) -> None:
@@ -115,7 +81,6 @@ EXERCISES: dict[str, Exercise] = {
             **dict.fromkeys((1 / 0.006, 166, 167), "The two overlap; they do not add."),
         },
     ),
-    "honest_timer": honest_timer,
     "queue_time": queue_time,
     "padding_share": prediction(
         24 / 224,
@@ -136,6 +101,5 @@ EXERCISES: dict[str, Exercise] = {
         },
         tolerance=0.01,
     ),
-    "end_to_end": end_to_end,
     "latency_report": latency_report,
 }

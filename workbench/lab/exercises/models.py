@@ -22,13 +22,6 @@ def quantise_block(answer: Any) -> None:
             raise Wrong(f"With values={values}, expected {expected} but got {got}.")
 
 
-def roofline(answer: Any) -> None:
-    for job, expected in [((100, 100, 50, 400), 50), ((6400, 100, 50, 400), 400), ((300, 100, 50, 400), 150)]:
-        described = "flops={}, size={}, bandwidth={}, peak={}".format(*job)
-        if not np.isclose(got := attempt(answer, described, *job), expected):
-            raise Wrong(f"With {described}, expected {expected} but got {got:g}. No job can pass either roof.")
-
-
 def read_shapes(answer: Any) -> None:
     for name in ("smollm2-135m", "mistral-7b", "qwen3-0.6b", "phi-3-mini"):
         config = SHAPES[name]
@@ -116,6 +109,5 @@ EXERCISES: dict[str, Exercise] = {
         "Every token reads all the weights once.",
         {50: "Each weight is 2 bytes.", 1250: "That is the arithmetic roof. The memory roof is lower."},
     ),
-    "roofline": roofline,
     "online_softmax": online_softmax,
 }

@@ -4,52 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.lab.exercises.counting import CountingEngine, greedy_tokens, log_probabilities, same_logits
+from workbench.lab.exercises.counting import CountingEngine, log_probabilities, same_logits
 from workbench.lab.exercises.judge import Exercise, Wrong, attempt, count, prediction
-
-
-def greedy_loop(answer: Any) -> None:
-    for prompt, length in [([5, 6, 7], 4), ([300], 1), ([9, 400, 41, 77, 3], 8)]:
-        engine = CountingEngine()
-        expected = greedy_tokens(prompt, length)
-        described = f"prompt={prompt}, count={length}"
-        if (got := [int(token) for token in attempt(answer, described, engine, list(prompt), length)]) != expected:
-            raise Wrong(f"With {described}, expected {expected} but got {got}.")
-        if sum(engine.rows) > len(prompt) + length:
-            raise Wrong(
-                f"With {described} the tokens are right, but {sum(engine.rows)} rows went through the model, where "
-                f"{len(prompt) + length} would do. The cache holds the earlier tokens: feed only the new one."
-            )
-
-
-def _try_prefill(answer: Any, cached: int, length: int, batch_size: int | None) -> None:
-    prompt = list(range(1, length + 1))
-    engine = CountingEngine(cached, without=["prefill"])
-    described = f"a prompt of {length} tokens and {cached} tokens already cached"
-    if batch_size is None:
-        logits = attempt(answer, described, engine, list(prompt))
-    else:
-        described = f"batch_size={batch_size}, {described}"
-        logits = attempt(answer, described, engine, list(prompt), batch_size)
-    size = batch_size or 1
-    if engine.rows != (steps := [min(size, length - first) for first in range(0, length, size)]):
-        raise Wrong(f"With {described}, the steps should have {steps} rows, but yours had {engine.rows}.")
-    if engine.logit_rows != 1:
-        raise Wrong(f"With {described}, {engine.logit_rows} rows got logits. Only the prompt's last token needs them.")
-    if engine.length() != cached + length:
-        raise Wrong(f"With {described}, the last position should be {cached + length - 1}, not {engine.length() - 1}.")
-    if not same_logits(np.squeeze(logits), CountingEngine(cached).prefill(prompt)):
-        raise Wrong(f"With {described}, what you returned is not the last token's logits.")
-
-
-def split_prefill(answer: Any) -> None:
-    for cached, length in [(0, 4), (0, 1), (3, 5)]:
-        _try_prefill(answer, cached, length, None)
-
-
-def chunked_prefill(answer: Any) -> None:
-    for cached, length, batch_size in [(0, 8, 4), (0, 9, 4), (0, 3, 4), (5, 7, 3), (0, 1, 1)]:
-        _try_prefill(answer, cached, length, batch_size)
 
 
 def top_p(answer: Any) -> None:
@@ -119,7 +75,6 @@ EXERCISES: dict[str, Exercise] = {
         },
         tolerance=0.005,
     ),
-    "greedy_loop": greedy_loop,
     "top_p": top_p,
     "split_gain": prediction(
         4 * 1000 / (4 * 750 + 250),
@@ -127,13 +82,11 @@ EXERCISES: dict[str, Exercise] = {
         {1000 / 750: "That is the limit for a very long prompt. The last token still needs its logits."},
         tolerance=0.01,
     ),
-    "split_prefill": split_prefill,
     "score_answer": score_answer,
     "knee": count(
         8,
         "Find the time to read one weight and the time for one row's 2 FLOPs on it, then divide.",
         {16: "Each weight costs 2 FLOPs a row, a multiply and an add.", 4: "Each weight is 2 bytes."},
     ),
-    "chunked_prefill": chunked_prefill,
     "packed_prefill": packed_prefill,
 }

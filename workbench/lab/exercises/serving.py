@@ -48,18 +48,6 @@ def reusable_length(answer: Any) -> None:
             raise Wrong(f"With {described}, expected {expected} but got {got}.{why}")
 
 
-def accepted_tokens(answer: Any) -> None:
-    for guesses, best, expected in [
-        ([5, 6], [5, 6, 7], [5, 6, 7]),
-        ([5, 6], [9, 6, 7], [9]),
-        ([5, 6, 7], [5, 8, 7, 1], [5, 8]),
-        ([], [4], [4]),
-    ]:
-        described = f"guesses={guesses}, best={best}"
-        if (got := list(attempt(answer, described, guesses, best))) != expected:
-            raise Wrong(f"With {described}, expected {expected} but got {got}.")
-
-
 def simulate_server(answer: Any) -> None:
     for requests, budget, expected, why in [
         ([(0, 4, 1)], 8, [[14]], "A step takes a + b × its rows."),
@@ -185,7 +173,6 @@ EXERCISES: dict[str, Exercise] = {
             1 + 3 * 0.8: "A guess counts only if all before it were right too.",
         },
     ),
-    "accepted_tokens": accepted_tokens,
     "speculative_loop": speculative_loop,
     "saturation_rate": prediction(
         1 / (5 * (0.010 + 64 * 0.0005)),
