@@ -2,6 +2,7 @@
 
 import atexit
 import codecs
+import glob
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ PACKAGE = Path(__file__).resolve().parent
 Stamp = tuple[tuple[str, int, int], ...]  # each file's path, size and time of change
 NOTICE_LABELS = ("note: ", "warning: ")
 SPARE_CACHE = "_WORKBENCH_SPARE_CACHE"  # in the environment, so that child processes use their parent's
+LONGEST_NAME = 220  # in bytes of UTF-8. Disks allow 255, and an extension and a temporary file's ending need the rest.
 # On Windows, a virus scanner or an indexer keeps a new file open for a moment, and nobody can replace it meanwhile.
 RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6) if sys.platform == "win32" else ()
 
@@ -76,9 +78,14 @@ def shipped(name: str) -> Path:
 
 def file_name(what: str, name: object) -> str:
     """Return `name` if every system takes it as the name of a file."""
-    if not isinstance(name, str) or not re.fullmatch(r'(?!\.)[^\x00-\x1f<>:"/\\|?*]{1,100}', name):
+    if not isinstance(name, str) or not re.fullmatch(r'(?!\.)[^\x00-\x1f<>:"/\\|?*\ud800-\udfff]+', name):
         raise WorkbenchError(
-            f"{what} becomes a file's, so it cannot be {name!r:.60}. Use up to 100 letters, digits, spaces or dashes."
+            f"{what} becomes a file's, so it cannot be {name!r:.60}. Use letters, digits, spaces or dashes."
+        )
+    if (size := len(name.encode())) > LONGEST_NAME:
+        raise WorkbenchError(
+            f"{what} becomes a file's, so it cannot be longer than {LONGEST_NAME} bytes. {name!r:.30}… has {size}. "
+            "Shorten it."
         )
     return name
 
@@ -168,6 +175,18 @@ def atomic(path: Path) -> Iterator[Path]:
         ) from error
 
 
+def remove_partials(path: Path) -> None:
+    """Delete the temporary files that killed writers of `path`, or of the files in that folder, left behind.
+
+    The caller holds a lock on `path`, so no living writer owns one.
+    """
+    ending = f".{'[0-9a-f]' * 8}.partial"
+    beside = path.parent.glob(f".{glob.escape(path.name)}{ending}")
+    inside = path.rglob(f".*{ending}") if os.path.isdir(path) and not path.is_symlink() else ()
+    for leftover in (*beside, *inside):
+        leftover.unlink(missing_ok=True)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content)
@@ -214,8 +233,7 @@ def cache_lock(path: Path) -> Iterator[None]:
             "Set WORKBENCH_CACHE to a folder that you can write to."
         ) from error
     try:
-        for leftover in path.parent.glob(f".{path.name}.*.partial"):
-            leftover.unlink()
+        remove_partials(path)
         yield
     finally:
         lock.release()

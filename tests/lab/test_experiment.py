@@ -6,6 +6,8 @@ import pytest
 
 import workbench as wb
 from workbench import lab
+from workbench.results.format import read_file
+from workbench.results.statistics import caveats
 
 
 @pytest.fixture
@@ -49,10 +51,30 @@ def test_a_new_experiment_touches_nothing_until_it_has_something_and_then_loses_
     assert wb.read_results(tmp_path)["arm"].tolist() == ["new"]
 
 
-def test_the_takeaway_says_what_was_disturbed_or_inconclusive(run, capsys):
-    run.record("gain", [0.9, 1.2, 1.1], unit="×", disturbed=True)
-    run.finish("Mine is faster.")
-    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()][1:] == ["Disturbed", "Inconclusive"]
+def test_only_the_claim_can_make_a_run_inconclusive(run, tmp_path):
+    def labels(claim):
+        run.finish("Mine is faster.", claim)
+        results = read_file(tmp_path / "sinks.json")
+        assert results.takeaway.splitlines() == ["Mine is faster.", *caveats(results)]
+        return [caveat.partition(":")[0] for caveat in caveats(results)]
+
+    control = run.record("control", [0.9, 1.2, 1.1], unit="×")
+    gain = run.record("gain", [8.1, 8.2, 8.4], unit="×")
+    for clear in (None, gain, gain.iloc[0], gain["samples"].iloc[0], np.array([2, 2.1]), pd.Series([0.5, 0.51])):
+        assert labels(clear) == []
+    for unsure in (control, run.frame(), [0.9, 1.3], [5]):
+        assert labels(unsure) == ["Inconclusive"]
+    run.record("time", 1, disturbed=True)
+    assert labels(gain) == ["Disturbed"]
+
+
+def test_sizes_above_their_limit_become_it_and_are_saved_so(run, tmp_path, capsys):
+    assert run.sizes("batch_sizes", [1, 4, 16, 32], quick=[1], high=12) == [1, 4, 12]
+    assert (run.size("batch_size", 512, quick=4, high=12), run.size("small", 5, quick=4, high=12)) == (12, 5)
+    assert "batch_sizes is [1, 4, 12] and not [1, 4, 16, 32]" in capsys.readouterr().out
+    run.record("m", 1)
+    saved = read_file(tmp_path / "sinks.json").parameters
+    assert (saved["batch_sizes"], saved["batch_size"]) == ([1, 4, 12], 12)
 
 
 @pytest.mark.parametrize(("unit", "gains"), [("tok/s", [[3, 2], [4, 4]]), ("ms", [[1 / 3, 1 / 2], [1 / 4, 1 / 4]])])

@@ -7,7 +7,7 @@ from scipy import stats
 from workbench.results import comparison
 from workbench.results.format import Measurement, Results
 from workbench.results.runs import Run
-from workbench.results.statistics import caveats, holds_one, interval, ratio_text
+from workbench.results.statistics import holds_one, interval, ratio_text
 
 
 def row(samples, **fields):
@@ -31,9 +31,6 @@ def test_one_interval_in_twenty_misses_the_truth(rounds):
 def test_the_words_say_when_a_run_cannot_tell():
     assert "cannot tell" in ratio_text([0.9, 1.3, 1.1]) and "cannot tell" in ratio_text([5])
     assert ratio_text([2.0, 2.1, 1.9]) == "2.00× (95% interval 1.76× to 2.26×)"
-    assert caveats([row([2, 2.1, 1.9], unit="×"), row([1], unit="×", origin="estimated")]) == []
-    disturbed, unsure = caveats([row([0.9, 1.3], unit="×"), row([1], experiment="mine", disturbed=True)])
-    assert disturbed.startswith("Disturbed") and "mine" in disturbed and unsure.startswith("Inconclusive")
 
 
 def quiet(random):

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main
+from workbench.outputs import locked
 from workbench.run import runner
-from workbench.run.folder import locked
 from workbench.run.notebooks import find_lesson, read_notebook
 
 FAULTS = {

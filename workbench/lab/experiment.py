@@ -27,10 +27,12 @@ from workbench.measure.machine import describe_machine, machine_text
 from workbench.measure.turns import MOST_REPEATS, Arm, time_arms
 from workbench.model.model import Model
 from workbench.results.format import Chart, Measurement, Results, now
-from workbench.results.frames import Data, from_frame, to_frame
-from workbench.results.statistics import caveats
+from workbench.results.frames import Data, claimed_ratios, from_frame, to_frame
+from workbench.results.statistics import DISTURBED, INCONCLUSIVE, is_disturbed, is_inconclusive
 
 QUICK_REPEATS = 2
+BECAUSE_QUICK = "Because quick is True"
+BECAUSE_CAPPED = "Because nothing above {} can run here"
 USUAL_STEP_SECONDS = 0.010  # of one row. Up to this, a lesson's default sizes take under two minutes.
 
 Arms = Mapping[Any, Callable[[], object] | Arm] | Iterable[Arm]
@@ -107,43 +109,70 @@ class Experiment:
         slowness = self._step_seconds / USUAL_STEP_SECONDS if is_default and name not in self.set_by_caller else 1
         return 2 ** math.ceil(math.log2(max(slowness, 1)))
 
-    def _fitted(self, name: str, asked: Any, used: Any) -> Any:
-        reason = f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
-        return self._settle(name, asked, used, reason)
+    def _because_slow(self) -> str:
+        return f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
 
     def size(
-        self, name: str, value: Any, quick: int, low: int = 1, own: int | None = None, default: int | None = None
+        self,
+        name: str,
+        value: Any,
+        quick: int,
+        low: int = 1,
+        own: int | None = None,
+        default: int | None = None,
+        high: int | None = None,
     ) -> int:
-        """A size parameter. Unless the caller set it, `own` takes its place, or it shrinks, at most to `quick`."""
-        size = whole_number(name, value, low)
+        """Check a size parameter, and return the size to use, which is also the one that is saved.
+
+        Unless `-p` set it, `own` takes its place, or it shrinks in a quick run or on a slow machine, at most to
+        `quick`. Whoever set it, a size above `high` becomes `high`.
+        """
+        asked = used = whole_number(name, value, low)
+        reason = BECAUSE_QUICK
         if own is not None and name not in self.set_by_caller:
             if self._state:
                 self._state.settle(self.name, name, own)
                 self._versions = self._state.versions
-            return self._settle(name, size, whole_number(name, own, low), "To fit your prompt_file")
-        if (divisor := self._divisor(name, size == default)) > 1:
-            return self._fitted(name, size, max(size // divisor, quick))
-        return self._settle(name, size, min(size, quick) if self._shrinks(name) else size)
+            used, reason = whole_number(name, own, low), "To fit your prompt_file"
+        elif (divisor := self._divisor(name, asked == default)) > 1:
+            used, reason = max(asked // divisor, quick), self._because_slow()
+        elif self._shrinks(name):
+            used = min(asked, quick)
+        if high is not None and used > whole_number(f"The limit of {name}", high, low):
+            used, reason = int(high), BECAUSE_CAPPED.format(high)
+        return self._settle(name, asked, used, reason)
 
     def sizes(
-        self, name: str, value: Any, quick: list[int], low: int = 1, default: list[int] | None = None
+        self,
+        name: str,
+        value: Any,
+        quick: list[int],
+        low: int = 1,
+        default: list[int] | None = None,
+        high: int | None = None,
     ) -> list[int]:
-        """The same for a list of sizes."""
-        sizes = size_list(name, value, low)
-        if (divisor := self._divisor(name, sizes == default)) > 1:
-            divisor = min(divisor, max(sizes[-1] // quick[-1], 1))
-            return self._fitted(name, sizes, sorted({max(size // divisor, min(size, quick[0])) for size in sizes}))
-        return self._settle(name, sizes, quick if self._shrinks(name) else sizes)
+        """Check a list of sizes as `size` checks one. The result is sorted, and holds each size once."""
+        asked = used = size_list(name, value, low)
+        reason = BECAUSE_QUICK
+        if (divisor := self._divisor(name, asked == default)) > 1:
+            divisor = min(divisor, max(asked[-1] // quick[-1], 1))
+            used = sorted({max(size // divisor, min(size, quick[0])) for size in asked})
+            reason = self._because_slow()
+        elif self._shrinks(name):
+            used = quick
+        if high is not None and max(used) > whole_number(f"The limit of {name}", high, low):
+            used, reason = sorted({min(size, int(high)) for size in used}), BECAUSE_CAPPED.format(high)
+        return self._settle(name, asked, used, reason)
 
     def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
-        """The same for a list of names."""
+        """Check a list of names among `choices`. Unless `-p` set it, a quick run uses `quick`."""
         names = name_list(name, value, choices)
-        return self._settle(name, names, quick if self._shrinks(name) else names)
+        return self._settle(name, names, quick if self._shrinks(name) else names, BECAUSE_QUICK)
 
     def _shrinks(self, name: str) -> bool:
         return self.quick and name not in self.set_by_caller
 
-    def _settle(self, name: str, asked: Any, used: Any, reason: str = "Because quick is True") -> Any:
+    def _settle(self, name: str, asked: Any, used: Any, reason: str) -> Any:
         if used != asked:
             print(f"{reason}, {name} is {used} and not {asked}.")
         self.store.results.parameters[name] = used
@@ -209,10 +238,19 @@ class Experiment:
             data, metadata = style.png_output(images["png"], chart.title)
             display(data, metadata=metadata, raw=True)
 
-    def finish(self, takeaway: str) -> None:
-        """Show the takeaway, and mark the results as complete. What was disturbed or inconclusive is added to it."""
+    def finish(self, takeaway: str, claim: Any = None) -> None:
+        """Show the takeaway, and mark the results as complete.
+
+        `claim` is the ratio that the takeaway rests on: its samples, one for each round, or rows from `lab.speedup`.
+        If it cannot be told from 1×, the run is labelled inconclusive. No other ratio earns that label.
+        """
         self.check_current()
-        takeaway = "\n".join([str(takeaway), *caveats(self.store.results.rows)])
+        lines = [str(takeaway)]
+        if is_disturbed(self.store.results.rows):
+            lines.append(DISTURBED)
+        if claim is not None and is_inconclusive(claimed_ratios(claim)):
+            lines.append(INCONCLUSIVE)
+        takeaway = "\n".join(lines)
         self.store.finish(takeaway)
         if get_ipython():
             display(views.notice(takeaway, "takeaway"))

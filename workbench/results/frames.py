@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from workbench.errors import WorkbenchError, one_of, real_number
 from workbench.results.format import FIELDS, ORIGINS, SUMMARIES, Measurement
 from workbench.results.runs import Run, is_current, is_foreign, read_runs
-from workbench.results.statistics import ratio
+from workbench.results.statistics import RATIO_UNIT, ratio
 from workbench.results.tables import row_columns, row_record
 
 if TYPE_CHECKING:
@@ -68,6 +70,18 @@ def from_frame(data: Data) -> list[Measurement]:
             raise WorkbenchError(f"Expected a data frame, such as `measure` returns, not {data!r:.40}.")
         return rows
     return list(map(_measurement, data.to_dict("records") if data.ndim == 2 else [data.to_dict()]))
+
+
+def claimed_ratios(claim: Any) -> list[Measurement]:
+    """The rows of a claim that is given as ratio rows, or as one ratio's samples."""
+    if "samples" in getattr(claim, "keys", tuple)():  # a frame, or one of its lines
+        rows = from_frame(claim)
+    else:
+        samples = np.array(claim, object).reshape(-1).tolist()
+        rows = [Measurement(arm="the claim", metric="ratio", unit=RATIO_UNIT, samples=samples)]
+    if not rows or any(row.unit != RATIO_UNIT for row in rows):
+        raise WorkbenchError("claim must hold ratios: rows that lab.speedup returned, or one ratio for each round.")
+    return rows
 
 
 def speedup(data: Data, over: Any, on: str = "arm") -> "DataFrame":

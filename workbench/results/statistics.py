@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.results.format import Measurement
+from workbench.results.format import Measurement, Results
 
 RATIO_UNIT = "×"
+DISTURBED = "Disturbed: other programs were using the CPU, so close them and run this again for timings you can trust."
+INCONCLUSIVE = "Inconclusive: the difference is within this run's noise, so raise repeats and run it again."
 CONFIDENCE = 0.95
 DRIFT = 0.07  # the least that a run's median is taken to vary by from one run to the next, as a standard deviation
 ERRORS_OF_ONE_RUN = 2.0  # standard errors on each side of a 95% interval
@@ -72,20 +74,20 @@ def ratio_text(ratios: Sequence[float]) -> str:
     return f"{median} (95% interval {times(bounds[0])} to {times(bounds[1])}{doubt})"
 
 
-def caveats(rows: Sequence[Measurement]) -> list[str]:
-    """What whoever reads these results must be told."""
-    measured = [row for row in rows if row.origin == "measured"]
-    found = []
-    if disturbed := dict.fromkeys(row.experiment for row in measured if row.disturbed):
-        found.append(f"Disturbed: other programs took CPU time during {', '.join(disturbed)}. Close them and rerun.")
-    ratios = [row for row in measured if row.unit == RATIO_UNIT and set(row.samples) != {1.0}]
-    if unsure := [row for row in ratios if holds_one(interval_of(row))]:
-        where = ", ".join(dict.fromkeys(row.experiment for row in unsure))
-        found.append(
-            f"Inconclusive: this run cannot tell {len(unsure)} of its {len(ratios)} ratios from 1× (in {where}). "
-            "More repeats narrow the intervals."
-        )
-    return found
+def is_disturbed(rows: Sequence[Measurement]) -> bool:
+    """Whether other programs took CPU time from one of the measurements that this run made."""
+    return any(row.disturbed for row in rows if row.origin == "measured")
+
+
+def is_inconclusive(ratios: Sequence[Measurement]) -> bool:
+    """Whether one of the measured ratios cannot be told from 1×. A baseline's ratio to itself does not count."""
+    counted = [row for row in ratios if row.origin == "measured" and set(row.samples) != {1.0}]
+    return any(holds_one(interval(row.samples)) for row in counted)
+
+
+def caveats(results: Results) -> list[str]:
+    """What whoever reads these results must be told. Each sentence starts with its label and a colon."""
+    return [DISTURBED] * is_disturbed(results.rows) + [INCONCLUSIVE] * (INCONCLUSIVE in (results.takeaway or ""))
 
 
 class Difference(NamedTuple):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.files import FileInUse, announce, write_text
+from workbench.outputs import spare_table
 from workbench.results.format import FIELDS, SUMMARIES, Measurement, Results, write_json
 from workbench.results.statistics import interval_of
 
@@ -39,7 +40,7 @@ def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end:
 def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any]]) -> None:
     """While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing."""
     text = CSV_MARK + csv_text(columns, records)
-    spare = path.with_suffix(".new.csv")
+    spare = spare_table(path)
     try:
         write_text(path, text)
     except FileInUse as error:

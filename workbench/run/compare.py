@@ -13,12 +13,12 @@ from workbench.lab.drawing.grid import GridPoint, finding, grid_chart
 from workbench.lab.drawing.overlay import overlay
 from workbench.lab.store import IMAGE_KINDS
 from workbench.measure.machine import machine_text
+from workbench.outputs import locked, make_room
 from workbench.results import comparison
 from workbench.results.comparison import HIGHER, LOWER, Entry, Group
 from workbench.results.format import Chart
 from workbench.results.runs import Run, read_runs, results_files
 from workbench.results.tables import csv_record, row_columns, write_csv
-from workbench.run.folder import locked, make_room
 from workbench.run.report import TEMPLATES
 
 NAMES = ["index.html", "comparison.csv", "charts"]

@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def caveats(self) -> list[str]:
-        return caveats([row for results in self.results for row in results.rows])
+        return list(dict.fromkeys(caveat for results in self.results for caveat in caveats(results)))
 
 
 def _for_reading(notebook: Any) -> Any:

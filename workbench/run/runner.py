@@ -7,13 +7,12 @@ import nbformat
 
 from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce, write_text
-from workbench.outputs import EARLIER
+from workbench.outputs import EARLIER, last_runs_names, locked, make_room
 from workbench.results.format import Results, read_file
 from workbench.results.runs import is_foreign
 from workbench.results.tables import write_rows
 from workbench.run import report
 from workbench.run.execute import execute
-from workbench.run.folder import last_runs_names, locked, make_room
 from workbench.run.notebooks import course_pages, defaults, named_files, read_notebook, title
 
 INDEX = "index.html"

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from workbench.errors import real_number, whole_number
 from workbench.files import announce, move, write_bytes, write_text
-from workbench.outputs import check_inputs_are_safe
+from workbench.outputs import check_inputs_are_safe, locked, make_room
 from workbench.results.comparison import needs_rerun
 from workbench.results.runs import DONE, POINTS, RERUNS, Run, is_foreign, read_runs, results_files
 from workbench.results.tables import csv_record, row_columns, write_csv
 from workbench.run import compare
-from workbench.run.folder import locked, make_room
 from workbench.run.notebooks import named_files
 from workbench.run.plan import Point
 from workbench.run.workers import PointResult, run_here, run_on_dask
