@@ -1,6 +1,8 @@
 """The torch backend, on the CPU: the same code that a GPU runs, in float32 and in a GPU's half precision."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -272,3 +274,43 @@ def test_an_engine_restores_torchs_thread_count(model):
     before = torch.get_num_threads()
     wb.Engine(model, "torch", threads=1).decode(1)
     assert torch.get_num_threads() == before
+
+
+def test_the_clock_leaves_out_a_capture_but_not_the_queued_steps_that_it_waits_for(model, monkeypatch):
+    engine, card = on_cpu(model, True), {"now": 0.0, "queued": 0.0}
+
+    def synchronize():
+        card.update(now=card["now"] + card["queued"], queued=0.0)
+
+    def record(work, buffer):
+        synchronize()  # as torch.cuda.graph does
+        card["now"] += 1000
+        return lambda: (card.update(queued=card["queued"] + 1), work(buffer))[1]
+
+    monkeypatch.setattr("time.perf_counter", lambda: card["now"])
+    monkeypatch.setattr(engine._backend, "wait", synchronize)
+    engine._backend.graphs.recorder = record
+    engine.prefill(tokens(5), "split")
+    engine.wait()
+    assert (engine.captures, engine.clock()) == (2, 5)
+
+
+def test_waiting_for_the_card_waits_for_another_threads_capture(model, monkeypatch):
+    capturing, waiting = on_cpu(model, True), on_cpu(model)
+    waiting._backend._on_gpu = True
+    order, started, finish = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: order.append("wait"))
+
+    def record(work, buffer):
+        started.set()
+        finish.wait(60)
+        order.append("capture")
+        return lambda: work(buffer)
+
+    capturing._backend.graphs.recorder = record
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(capturing.decode, 1)
+        assert started.wait(60)
+        wait([pool.submit(waiting.wait)], 0.1)
+        finish.set()
+    assert order == ["capture", "wait"]

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numba
+from numba.np.ufunc import parallel
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.hardware import default_threads
@@ -47,13 +48,15 @@ def run_with_threads(count: int, work: Callable[[], T]) -> T:
             'Start workers with multiprocessing.get_context("spawn"), or fork before the first engine is made.'
         )
     start_pool()
+    # numba.get_num_threads and set_num_threads wrap these two calls in a lock that is written in Python. Ctrl-C can
+    # leave that lock held, and every other thread would then wait for it for ever.
     with _launch:
-        before = numba.get_num_threads()
+        before = parallel._get_num_threads()
         try:
-            numba.set_num_threads(count)
+            parallel._set_num_threads(count)
             return work()
         finally:
-            numba.set_num_threads(before)
+            parallel._set_num_threads(before)
 
 
 def _after_fork() -> None:

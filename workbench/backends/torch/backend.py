@@ -30,7 +30,9 @@ from workbench.model.rope import Rope
 PRECISION = {"cuda": torch.float16, "cpu": torch.float32}
 MOST_GRAPHED_GROUPS = 3  # a step with more kinds of sequence seldom comes twice, so recording it would not pay
 
-_one_step = threading.RLock()  # torch's choice of attention kernel, and a capture, concern the whole process
+# Torch's choice of attention kernel, and a capture, concern the whole process. Take this lock directly in a `with`:
+# inside a generator such as `_active`, Ctrl-C could leave it held.
+_one_step = threading.RLock()
 
 
 class TorchBackend(Backend):
@@ -70,7 +72,7 @@ class TorchBackend(Backend):
             self._attention = [SDPBackend.MATH]
         if self.cuda_graphs and not self._on_gpu:
             warnings.warn("CUDA graphs need a GPU. On the CPU only their buffers and padding are used.", stacklevel=3)
-        with self._active():
+        with _one_step, self._active():
             self._allocate(model, ropes, kv_type or self.precision)
         self.kernel_path = self.kernels.path
         self.graphs = Graphs(self._device, CudaRecorder() if self._on_gpu else None, self.counts)
@@ -109,7 +111,7 @@ class TorchBackend(Backend):
         """Our device, threads and attention kernels, for as long as the block lasts."""
         self._survive_fork()
         device: Any = torch.cuda.device(self._device) if self._on_gpu else nullcontext()
-        with _one_step, device, torch.no_grad(), sdpa_kernel(self._attention):
+        with device, torch.no_grad(), sdpa_kernel(self._attention):
             before = torch.get_num_threads()
             try:
                 torch.set_num_threads(self.threads)
@@ -135,11 +137,13 @@ class TorchBackend(Backend):
             return self.compute(forward, on_device, shape, greedy)
 
         try:
-            with self._active():
+            with _one_step, self._active():
                 # From pinned memory, the copy joins the device's queue. torch reuses the memory only after that.
                 flat = torch.empty(sum(shape.field_sizes), dtype=torch.int64, pin_memory=self._on_gpu)
                 plan.write(flat.numpy(), shape, self.context)
                 if graphed:
+                    if self.graphs.will_capture((shape, greedy)):
+                        self.wait()  # the clock leaves a capture out, but must count the earlier steps in the queue
                     answer = self.graphs.run((shape, greedy), work, flat)
                 else:
                     answer = work(flat.to(self._device, non_blocking=True))
@@ -152,7 +156,8 @@ class TorchBackend(Backend):
 
     def wait(self) -> None:
         if self._on_gpu:
-            torch.cuda.synchronize(self._device)
+            with _one_step:  # synchronising would spoil a capture in another thread
+                torch.cuda.synchronize(self._device)
 
     def _working_bytes(self, shape: Shape) -> int:
         """The feed-forward activations, the mask and the logits."""

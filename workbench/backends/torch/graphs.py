@@ -91,11 +91,15 @@ class Graphs:
         self._replays: dict[Hashable, Replay] = {}
         self._failed: set[Hashable] = set()
 
+    def will_capture(self, key: Hashable) -> bool:
+        """Whether the next `run` with this key records a graph."""
+        return self.recorder is not None and key not in self._replays and key not in self._failed
+
     def run(self, key: Hashable, work: Work, inputs: torch.Tensor) -> Any:
         if key not in self._buffers:
             self._buffers[key] = torch.empty_like(inputs, device=self.device)
         buffer = self._buffers[key].copy_(inputs, non_blocking=True)
-        if self.recorder and key not in self._replays and key not in self._failed:
+        if self.recorder and self.will_capture(key):
             self._capture(self.recorder, key, work, buffer)
         if key not in self._replays:
             return work(buffer)
