@@ -131,3 +131,12 @@ def test_reuse_keeps_a_forks_shared_cells(engine):
     engine.cache.seq_cp(0, 1, 0, -1)
     list(engine.generate([*tokens(200), 1], 1, seq=1, reuse=True))
     assert engine.cache.free == 256 - 201
+
+
+@pytest.mark.parametrize(("keep", "has_bos", "kept"), [(0, True, 1), (1, True, 1), (3, True, 3), (0, False, 0)])
+def test_a_rollover_keeps_bos(model, monkeypatch, keep, has_bos, kept):
+    monkeypatch.setattr(model.tokenizer, "bos", 300)
+    engine, prompt = wb.Engine(model, context=12), [300 if has_bos else 301, *range(10, 20)]
+    assert len(list(wb.Generation(engine, prompt, wb.SamplingParams(3), keep=keep))) == 3
+    held = engine.cache.tokens[engine.cache.of(0)].tolist()
+    assert held[:kept] == prompt[:kept] and held[kept] != prompt[kept]
