@@ -7,6 +7,7 @@ All six arms take turns in one process. On a machine with more than 2 cores, run
 """
 
 import argparse
+import contextlib
 import functools
 import statistics
 import subprocess
@@ -14,24 +15,26 @@ import sys
 import time
 
 import workbench as wb
-from workbench.measure.turns import take_turns
+from workbench.backends.numba.free_cores import AllThreads
+from workbench.measure.turns import rounds_of
 
 SECONDS = 1.0
 
 
-def speed(engine: wb.Engine) -> float:
+def speed(name: str, engine: wb.Engine) -> float:
     """Tokens a second, including the time that the engine takes to notice a change of load."""
     engine.reset()
     start = time.perf_counter()
-    while time.perf_counter() - start < SECONDS:
-        engine.decode(0)
+    with AllThreads() if name == "all threads" else contextlib.nullcontext():
+        while time.perf_counter() - start < SECONDS:
+            engine.decode(0)
     return engine.length() / (time.perf_counter() - start)
 
 
-def busy_speed(engine: wb.Engine) -> float:
+def busy_speed(name: str, engine: wb.Engine) -> float:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
-            return speed(engine)
+            return speed(name, engine)
         finally:
             neighbour.kill()
 
@@ -51,11 +54,10 @@ def main() -> None:
     arguments = parser.parse_args()
     model = wb.load(weight_type=arguments.type)
     engines = {"default": wb.Engine(model), "all threads": wb.Engine(model), "one thread": wb.Engine(model, threads=1)}
-    engines["all threads"].keep_all_threads()
     for engine in engines.values():
         engine.decode(0)
-    trials = [functools.partial(trial, engine) for trial in (speed, busy_speed) for engine in engines.values()]
-    rounds = take_turns(trials, arguments.rounds)
+    trials = [functools.partial(trial, *named) for trial in (speed, busy_speed) for named in engines.items()]
+    rounds = rounds_of(trials, arguments.rounds)
     quiet = dict(zip(engines, rounds[:3], strict=True))
     busy = dict(zip(engines, rounds[3:], strict=True))
     for name in engines:

@@ -47,13 +47,11 @@ def test_a_unit_that_no_clock_gives_is_refused():
 
 @pytest.mark.parametrize(("cores", "others", "disturbed"), [(2, 0.0, False), (2, 1e6, True), (10**8, 1e6, False)])
 def test_other_work_disturbs_only_when_it_takes_needed_cores(monkeypatch, cores, others, disturbed):
-    monkeypatch.setattr(machine.os, "cpu_count", lambda: cores)
     seconds = itertools.count(0, others)
-    monkeypatch.setattr(machine, "_others_seconds", lambda _: next(seconds))
+    monkeypatch.setattr(machine, "others_seconds", lambda _: (cores, next(seconds)))
     assert time_arms([Arm("a", lambda: sum(range(999)), conditions={"threads": 2})], 1)[0].disturbed is disturbed
 
 
 def test_a_short_measurement_notices_a_busy_machine_too(monkeypatch):
-    monkeypatch.setattr(machine.os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(machine, "_others_seconds", lambda _: turns.time.perf_counter())  # one core, all the time
+    monkeypatch.setattr(machine, "others_seconds", lambda _: (1, turns.time.perf_counter()))  # one core, all the time
     assert time_arms([Arm("a", lambda: None)], 1)[0].disturbed

@@ -172,7 +172,6 @@ class Backend(ABC):
     kernel_path: str | None = None  # these two only where they can vary: see `Kernels.path`
     precision: str | None = None  # of what enters a matmul
     replay = False  # whether small steps on the CPU are recorded, and then run in one launch
-    yields_cores = False  # whether small steps leave alone the cores that other programs keep busy
 
     @abstractmethod
     def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:

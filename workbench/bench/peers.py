@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from workbench.backends.numba.free_cores import AllThreads
 from workbench.backends.numba.select_isa import active_target
 from workbench.engine.engine import Engine
 from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS
@@ -32,7 +33,6 @@ class Setup:
     device: str = "auto"
     lookup: str | None = None
     flash_attention: bool = True
-    in_race: bool = False
     prompt: tuple[int, ...] = ()  # a reader's own, which is cut or repeated to each test's length
     kv_type: str | None = None  # None: the engine's own
 
@@ -64,8 +64,6 @@ class Ours:
             lookup=setup.lookup,
             kv_type=setup.kv_type,
         )
-        if setup.in_race:  # all get the same threads, and a peer's turn is no sign of a busy machine
-            self.engine.keep_all_threads()
         self.version = __version__
         self.device = self.engine.device
         self.kv_type = self.engine.kv_type
@@ -209,9 +207,10 @@ class Timer:
         self._held = test.depth
         tokens = self._filler[test.depth :]
         prompt = np.resize(self.setup.prompt or tokens, test.prompt).tolist()
-        start = time.perf_counter()
-        if prompt:
-            self._runner.prefill(prompt)
-        for token in tokens[test.prompt :][: test.generated]:
-            self._runner.decode(token)
-        return time.perf_counter() - start
+        with AllThreads():
+            start = time.perf_counter()
+            if prompt:
+                self._runner.prefill(prompt)
+            for token in tokens[test.prompt :][: test.generated]:
+                self._runner.decode(token)
+            return time.perf_counter() - start

@@ -100,7 +100,7 @@ def bench(
     """For each test: our timing, then each peer's. llama.cpp's is its better one, with or without flash attention."""
     check_peers(peers)
     with ExitStack() as stack:
-        workers = [Worker(replace(ours, in_race=bool(peers)), stack)]
+        workers = [Worker(ours, stack)]
         # The workers load side by side, unless the peers have to learn which device ours has got.
         device = workers[0].about["device"] if ours.backend == "torch" else "cpu"
         workers += [Worker(setup, stack) for peer in peers for setup in _peer_setups(peer, ours, device)]

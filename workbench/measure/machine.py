@@ -1,6 +1,5 @@
 """What a result needs to say about the machine that it was measured on."""
 
-import os
 import platform
 import sys
 import time
@@ -12,6 +11,8 @@ import psutil
 
 from workbench import hardware
 from workbench.backends.numba import select_isa
+from workbench.backends.numba.free_cores import AllThreads, others_seconds
+from workbench.errors import whole_number
 from workbench.version import __version__
 
 PACKAGES = ("numba", "llvmlite", "numpy", "torch", "triton")
@@ -61,24 +62,24 @@ def machine_text(machine: dict[str, Any]) -> str:
     )
 
 
-def _others_seconds(helpers: Sequence[int]) -> float:
-    """CPU time that went to other processes, or that a hypervisor took away."""
-    cpu = psutil.cpu_times()
-    own = time.process_time() + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in helpers)
-    return cpu.user + cpu.system + getattr(cpu, "nice", 0) + getattr(cpu, "steal", 0) - own
-
-
 class LoadWatch:
-    """Notices whether other work took cores that a measurement needed. `helpers` are its own processes' ids."""
+    """Notices whether other work took cores that a measurement needed. `helpers` are its own processes' ids.
+
+    Until `disturbed` is called, engines use all their threads, even on a busy machine.
+    """
 
     def __init__(self, threads: int | None = None, helpers: Sequence[int] = ()) -> None:
         self._helpers = helpers
-        self._spare = max(0, (os.cpu_count() or 1) - (threads or hardware.default_threads()))
+        self._all_threads = AllThreads()
         self._start = time.perf_counter()
-        self._others = _others_seconds(helpers)
+        cores, self._others = others_seconds(helpers)
+        self._spare = max(
+            0, cores - (hardware.default_threads() if threads is None else whole_number("threads", threads, 1))
+        )
 
     def disturbed(self) -> bool:
         """Since this watch was made. After a very short measurement, it watches for a moment more."""
+        self._all_threads.release()
         time.sleep(max(0, self._start + SHORTEST_WATCH - time.perf_counter()))
         seconds = max(time.perf_counter() - self._start, SHORTEST_WATCH)
-        return (_others_seconds(self._helpers) - self._others) / seconds > self._spare + 0.25
+        return (others_seconds(self._helpers)[1] - self._others) / seconds > self._spare + 0.25

@@ -3,10 +3,11 @@
 import functools
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from workbench.backends.numba.free_cores import AllThreads
 from workbench.errors import WorkbenchError, real_number, whole_number
 from workbench.files import announce
 from workbench.measure.machine import LoadWatch
@@ -19,6 +20,14 @@ LONG_SECONDS = 5  # a measurement that takes longer says so first
 
 
 def take_turns(trials: Sequence[Callable[[], T]], repeats: int) -> list[list[T]]:
+    """Run the rounds of a measurement, in which engines use all their threads. Returns each trial's results."""
+    if not isinstance(trials, Collection) or not all(map(callable, trials)):
+        raise WorkbenchError(f"take_turns takes a list of functions, not {trials!r:.60}.")
+    with AllThreads():
+        return rounds_of(trials, repeats)
+
+
+def rounds_of(trials: Sequence[Callable[[], T]], repeats: int) -> list[list[T]]:
     """Call each trial once a round, so that a slow spell of the machine hits them all. Returns each one's results."""
     results: list[list[T]] = [[] for _ in trials]
     turns = list(zip(trials, results, strict=True))

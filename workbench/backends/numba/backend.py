@@ -46,7 +46,6 @@ class NumbaBackend(Backend):
         from workbench.backends.numba.operations import NumbaOperations
         from workbench.backends.numba.packing import Packer
 
-        self.yields_cores = self.threads > 1
         self._free_cores = FreeCores()
         self.weights = model.packed("numba", Packer())
         self.ops = NumbaOperations(config, ropes, context, self.threads, kv_type)
@@ -58,7 +57,7 @@ class NumbaBackend(Backend):
         self._check_fits(batch)
         rows = len(batch.tokens)
         most_rows = rows * max(1, self._config.experts_used)
-        self.ops.threads = self._free_cores.threads_for(rows, self.threads) if self.yields_cores else self.threads
+        self.ops.threads = self._free_cores.threads_for(rows, self.threads)
         self.ops.buffers.trim(most_rows)  # or a recording would keep a large step's arrays
         try:
             logits = run_with_threads(self.ops.threads, lambda: self._logits(forward, batch, eager))
