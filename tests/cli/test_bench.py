@@ -93,7 +93,9 @@ def test_ranges_are_llama_benchs(text, values):
 
 
 def test_a_pasted_line_runs(capsys):
-    line = "-p 2-4*2 -n 0 -b 2048 -ub 2 -ngl 0 -fa 1 -ctk f16 -ctv f16 -mmp 0 -sm none --progress -t 1 -o csv -oe jsonl"
+    line = (
+        "-p 2-4*2 -n 0 -b 2048 -ub 2 -ngl 0 -fa 1 -ctk f16 -ctv f16 -mmp 0 -sm none --no-warmup -t 1 -o csv -oe jsonl"
+    )
     assert main([*TINY, *line.split()]) == 0
     out, err = capsys.readouterr()
     rows = [(row["n_prompt"], row["n_ubatch"], row["load_mode"]) for row in csv.DictReader(io.StringIO(out))]
@@ -110,9 +112,9 @@ def test_a_pasted_line_runs(capsys):
         ("-ngl 1", "lacks -ngl 1"),
         ("-hft secret", "lacks -hft:"),
         ("--numa distribute", "lacks --numa"),
-        ("--no-warmup", "--no-warmup"),
-        ("-rtr 1", "no flag -rtr"),
-        ("-mla 2", "no flag -mla"),
+        ("--list-devices", "--list-devices"),
+        ("-rtr 0", "lacks -rtr 0"),
+        ("-mla 2", "lacks -mla"),
         ("-ojson -r x", "-r/--repetitions"),
         ("-ngl -1,1 --device cpu", "-ngl and --device"),
         ("-o sql", "-o/--output"),

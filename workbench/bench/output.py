@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from tabulate import tabulate
+
 from workbench.bench.race import Timing
 from workbench.hardware import cpu_name
 from workbench.model.model import Model
@@ -109,12 +111,11 @@ def _markdown(records: Sequence[Record]) -> str:
         bounds = f"{r['ratio_ci_low']:.2f} to {r['ratio_ci_high']:.2f}" if r["ratio_ci_low"] else "unknown"
         ratio = "" if own else f"{r['ratio']:.2f}× ({r['ratio_low']:.2f} to {r['ratio_high']:.2f}; {bounds})"
         lines.append([r["model_type"], engine, str(r["n_threads"]), str(r["n_batch"]), r["test"], rate, ratio])
-    columns = range(len(header) if any(line[-1] for line in lines[1:]) else len(header) - 1)
-    widths = [max(len(line[column]) for line in lines) for column in columns]
-    lines.insert(1, ["-" * width for width in widths])
-    table = ["| " + " | ".join(line[c].ljust(widths[c]) for c in columns) + " |" for line in lines]
+    has_ratios = any(line[-1] for line in lines[1:])
+    cells = [line if has_ratios else line[:-1] for line in lines]
+    table = tabulate(cells, "firstrow", "github", disable_numparse=True)
     builds = dict.fromkeys(f"{r['engine']} {r['build_commit']}: {r['features']}" for r in records)
-    return "\n".join([*table, "", records[0]["cpu_info"], *cards, *builds]) + "\n"
+    return "\n".join([table, "", records[0]["cpu_info"], *cards, *builds]) + "\n"
 
 
 def formatted(records: Sequence[Record], kind: str) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 MOST_VALUES = 10_000  # in one list, and measurements in one command
@@ -35,6 +35,9 @@ FIXED = {
     "-hft --hf-token": Fixed((), "log in with `hf auth login`, or set HF_TOKEN"),
     "--numa": Fixed((), "use numactl"),
     "-ot --override-tensor -fitt --fit-target -fitc --fit-ctx -rpc --rpc": Fixed((), "it uses one device"),
+    # These are ik_llama.cpp's. argparse would read -rtr as -r tr, and complain about a flag that was not typed.
+    "-rtr --run-time-repack": Fixed(("1",), "it always packs its weights"),
+    "-mla -fmoe -mqkv -muge -rcache -tgb -thp": Fixed((), "only ik_llama.cpp has that setting"),
 }
 
 
@@ -69,6 +72,16 @@ def layer_counts(text: str) -> list[int]:
     return [value for word in words(text) for value in ([-1] if word == "-1" else _range(word))]
 
 
+def with_layer_lists_joined(command: Sequence[str]) -> list[str]:
+    """Turn `-ngl -1,0` into `-ngl=-1,0`, because argparse takes a list that starts with a minus for a flag."""
+    joined: list[str] = []
+    for word in command:
+        if joined and joined[-1] in ("-ngl", "--n-gpu-layers") and word.startswith("-1,"):
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
+
+
 def _only(flag: str, fixed: Fixed) -> Callable[[str], str]:
     def check(text: str) -> str:
         if other := [word for word in words(text) if word.lower() not in fixed.same]:
@@ -83,5 +96,5 @@ def add_fixed_flags(parser: argparse.ArgumentParser) -> None:
     for flags, fixed in FIXED.items():
         for flag in flags.split():
             parser.add_argument(flag, type=_only(flag, fixed), dest="fixed", help=argparse.SUPPRESS)
-    # They change only how much llama-bench says meanwhile.
-    parser.add_argument("-v", "--verbose", "--progress", action="store_true", help=argparse.SUPPRESS)
+    # The first three change only how much llama-bench says. Our warm-up always runs, because it loads the kernels.
+    parser.add_argument("-v", "--verbose", "--progress", "--no-warmup", action="store_true", help=argparse.SUPPRESS)

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+
+from tabulate import tabulate
 
 from workbench.errors import WorkbenchError
 from workbench.model.formats import KV_FORMATS, WEIGHT_TYPES
@@ -15,27 +16,6 @@ from workbench.sources.load import DEFAULT_MODEL
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
 MODEL_HELP = f"a .gguf file, a Hugging Face id or folder, owner/repo:Q8_0, or synth:SHAPE (default: {DEFAULT_MODEL})"
-
-
-class Parser(argparse.ArgumentParser):
-    """argparse reads an unknown `-rtr` as `-r tr`, and then complains about -r. This names the flag that was typed."""
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if args and "-ngl" in self._option_string_actions:  # argparse would take a list such as -1,0 for a flag
-            args = [f" {word}" if re.fullmatch(r"-1,[\d,]+", word) else word for word in args]
-        self._typed: Sequence[str] = [] if self._subparsers else args or []
-        arguments, unknown = super().parse_known_args(args, namespace)
-        if unknown and "jupyter_options" not in arguments:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
-        return arguments, unknown
-
-    def error(self, message: str) -> NoReturn:
-        flags = [word for word in self._typed if re.fullmatch("-[a-z]{2,}", word)]
-        unknown = [flag for flag in flags if flag not in self._option_string_actions]
-        # Only if the complaint can be about it: `-ojson` is a fine way to write `-o json`.
-        if lacking := [flag for flag in unknown if re.match(f"unrecognized|ambiguous|argument {flag[:2]}/", message)]:
-            message = f"there is no flag {lacking[0]}. Leave it out."
-        super().error(message)
 
 
 def expanded(names: Iterable[str | Path]) -> list[str]:
@@ -58,9 +38,7 @@ def printable(text: str) -> str:
 
 def print_table(lines: Sequence[Sequence[str]]) -> None:
     plain = [list(map(printable, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
-    for line in plain:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(tabulate(plain, tablefmt="plain", disable_numparse=True))
 
 
 def add_type(parser: argparse.ArgumentParser, default: str | None) -> None:
