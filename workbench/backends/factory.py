@@ -6,7 +6,7 @@ from workbench.backends.numba.backend import NumbaBackend
 from workbench.backends.protocol import Backend
 from workbench.backends.reference import Reference
 from workbench.backends.reference_backend import ReferenceBackend
-from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.errors import WorkbenchError, one_of, truth_value, whole_number
 from workbench.hardware import nvidia_card
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
 from workbench.model.model import Model
@@ -35,10 +35,9 @@ def make_backend(
     device: str,
     cuda_graphs: bool | None,
 ) -> Backend:
-    if cuda_graphs not in (None, True, False):
-        raise WorkbenchError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}.")
-    if replay not in (True, False):
-        raise WorkbenchError(f"replay must be True or False, not {replay!r}.")
+    if cuda_graphs is not None:
+        truth_value("cuda_graphs", cuda_graphs)
+    truth_value("replay", replay)
     kv_type = None if kv_type is None else kv_type_named(kv_type)
     name = "reference" if isinstance(choice, Reference) else one_of("backend", choice, BACKENDS)
     if name == "torch":

@@ -38,7 +38,8 @@ class Engine(ModelRunner):
         """Stream the text that follows `prompt`, which replaces what the sequence held.
 
         It ends at an end token, after `max_tokens`, or with a warning when the context is full. With `keep`, a full
-        context rolls over instead: its first `keep` tokens stay, and the older half of the rest is dropped.
+        context rolls over instead: its first `keep` tokens stay, as does a BOS token, and the older half of the
+        rest is dropped.
         With `reuse`, cells that already hold the start of the prompt are kept.
         With `draft="lookup"`, steps also check guesses: the same text, sooner where it repeats the prompt. `draft` may
         also be a small model with the same vocabulary. `guesses` is the most in a step.

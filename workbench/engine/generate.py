@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from workbench.cache.cells import checked_seq
 from workbench.engine.decoding import Sequence, advance
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
-from workbench.engine.runner import ModelRunner
+from workbench.engine.runner import ModelRunner, checked_engine
 from workbench.engine.sampling_params import SamplingParams
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, truth_value, whole_number
 from workbench.model.model import Model
 
 
@@ -31,6 +31,7 @@ class Generation(Sequence):
     ) -> None:
         if not isinstance(params, SamplingParams):
             raise WorkbenchError(f"Generation takes a wb.SamplingParams(...), not {params!r:.40}.")
+        checked_engine(engine)
         check_mode(mode, batch_size)
         super().__init__(engine.token_ids(prompt), params, mode)
         if isinstance(params.draft, Model):
@@ -38,7 +39,7 @@ class Generation(Sequence):
         self.engine = engine
         self.seq = checked_seq(seq)
         self._batch_size = batch_size
-        self._reuse = reuse
+        self._reuse = truth_value("reuse", reuse)
         self._keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
         self._cache = engine.cache
         self._index = engine.cache.index[self.seq]

@@ -23,7 +23,7 @@ from workbench.engine.ngrams import previous_tokens
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES, check_mode
 from workbench.engine.sampling_params import non_finite_logits
 from workbench.engine.step import CheckedStep, SampledStep, Step, check, place
-from workbench.errors import WorkbenchError, whole_number, whole_numbers
+from workbench.errors import WorkbenchError, instance_of, whole_number, whole_numbers
 from workbench.model.model import Model
 
 DEFAULT_CONTEXT = 2048
@@ -32,6 +32,10 @@ SETTINGS = ("threads", "device", "cuda_graphs", "kv_type", "replay")
 
 class LongContextWarning(UserWarning):
     """It does not concern a pool that several shorter sequences share."""
+
+
+def checked_engine(engine: Any, name: str = "engine") -> "ModelRunner":
+    return instance_of(name, engine, ModelRunner, "an engine, such as wb.Engine(model)")
 
 
 class ModelRunner:
@@ -79,7 +83,7 @@ class ModelRunner:
         self.kv_type = backend.kv.kv_type
         self.kernels = backend.kernel_path
         self.precision = backend.precision
-        self.cache = Cache(context, lookup, backend, self.model.config.vocab_size)
+        self.cache = Cache(context, lookup, backend, self.model.config.vocab_size, self.model.tokenizer.bos)
 
     def scratch_for(self, context: int) -> Self:
         """An engine that computes as this one does, with an empty cache of its own and without CUDA graphs."""
@@ -138,10 +142,6 @@ class ModelRunner:
     def wait(self) -> None:
         """Return once the device has done all that it was asked to."""
         self._backend.wait()
-
-    def keep_all_threads(self) -> None:
-        """From now on, use `threads` threads even while other programs keep cores busy."""
-        self._backend.yields_cores = False
 
     @contextlib.contextmanager
     def _wrapped(self, wrap: Callable[[Forward], Forward]) -> Iterator[None]:

@@ -10,7 +10,7 @@ from workbench.backends.protocol import ALIGNMENT, Batch, Ints
 from workbench.cache.cells import Cells
 from workbench.cache.pool import MAX_POSITION, MAX_SEQS
 from workbench.engine.sampling_params import Draw
-from workbench.errors import WorkbenchError, whole_numbers
+from workbench.errors import WorkbenchError, truth_value, whole_numbers
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ def check(step: Step, vocab_size: int, cells: Cells) -> CheckedStep:
     """Refuse whatever the kernels could not survive, before anything changes."""
     if not isinstance(step, Step):
         raise WorkbenchError(f"step takes a Step(tokens, positions, seqs, want_logits), not {type(step).__name__}.")
+    truth_value("greedy", step.greedy)
     tokens = whole_numbers("Token ids", step.tokens, 0, vocab_size - 1)
     positions = whole_numbers("Positions", step.positions, 0, MAX_POSITION)
     seqs = whole_numbers("Sequence ids", step.seqs, 0, MAX_SEQS - 1)

@@ -6,13 +6,12 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.backends.protocol import Forward, Operations
 from workbench.engine.runner import ModelRunner
 from workbench.engine.watching import watched
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, path_of
 from workbench.files import write_text
 from workbench.model.weights import Weights
 from workbench.outputs import check_inputs_are_safe
@@ -87,7 +86,7 @@ def _chrome_event(event: Event) -> dict[str, Any]:
 @contextlib.contextmanager
 def trace(runner: ModelRunner, path: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
     """The file is written even if the block fails."""
-    file = None if path is None else Path(path).expanduser()
+    file = None if path is None else path_of("The trace's file", path)
     if file and file.is_dir():
         raise WorkbenchError(f"{file} is a folder. Name a file for the trace, such as step.json.")
     if file:

@@ -1,6 +1,6 @@
 """What is timed most often, as arms of a comparison."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -9,12 +9,15 @@ import numpy as np
 
 from workbench.cache.cells import Cells
 from workbench.engine.engine import Engine
-from workbench.engine.prefill import DEFAULT_BATCH_SIZE
+from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
+from workbench.engine.runner import checked_engine
+from workbench.errors import whole_number
 from workbench.measure.turns import Arm
 
 
 def conditions(engine: Engine, **sizes: Any) -> dict[str, Any]:
     """The conditions that say what ran."""
+    checked_engine(engine)
     model = {"model": engine.model.name, "weight_type": engine.model.weight_type}
     if engine.kv_type == "q8_0":  # it changes the results, which a float cache hardly does
         model["kv_type"] = engine.kv_type
@@ -26,7 +29,7 @@ class GraphWatch:
     """Counts an engine's steps in `with` blocks, and how many of them a CUDA graph has run."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine = checked_engine(engine)
         self._steps = 0
         self._replays = 0
 
@@ -56,6 +59,7 @@ def engine_arm(
 ) -> Arm:
     """An arm whose row says what really ran on `engine`. Its clock waits for the device at both ends."""
     watch = GraphWatch(engine)
+    arm = Arm(name, run, amount, unit, conditions(engine, **sizes), before)  # this checks the arguments
 
     def prepare() -> None:
         before()
@@ -66,13 +70,15 @@ def engine_arm(
             run()
             engine.wait()
 
-    return Arm(name, watched, amount, unit, conditions(engine, **sizes), prepare, observed=watch.conditions)
+    return replace(arm, run=watched, before=prepare, observed=watch.conditions)
 
 
 def prefill_arm(
     engine: Engine, prompt: Sequence[int], mode: str = "batched", batch_size: int = DEFAULT_BATCH_SIZE, name: str = ""
 ) -> Arm:
     """Prefill `prompt` into an empty cache."""
+    prompt = checked_engine(engine).token_ids(prompt)
+    check_mode(mode, batch_size)
     rows = batch_size if mode == "batched" else 1
     sample = prompt if engine.cuda_graphs else prompt[: max(rows, 8)]  # every graph must be captured beforehand
     sizes = {"batch_size": rows, "prompt_tokens": len(prompt), "generated_tokens": 0, "depth": 0}
@@ -90,10 +96,12 @@ def decode_greedily(engine: Engine, count: int, token: int = 0) -> None:
 
 def decode_arm(engine: Engine, prompt: Sequence[int], tokens: int, name: str = "decode") -> Arm:
     """Decode `tokens` tokens greedily after `prompt`, whose prefill is not timed."""
+    prompt = [] if isinstance(prompt, Sized) and not len(prompt) else checked_engine(engine).token_ids(prompt)
+    whole_number("tokens", tokens, 1)
 
     def before() -> None:
         engine.reset()
-        if len(prompt):
+        if prompt:
             engine.prefill(prompt)
 
     sizes = {"batch_size": 1, "prompt_tokens": 0, "generated_tokens": tokens, "depth": len(prompt)}

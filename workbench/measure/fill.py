@@ -3,6 +3,8 @@
 import numpy as np
 
 from workbench.engine.engine import Engine
+from workbench.engine.runner import checked_engine
+from workbench.errors import instance_of, whole_number
 
 REAL_TOKENS = 64
 
@@ -13,7 +15,9 @@ def fill(engine: Engine, count: int, random: np.random.Generator, seq: int = 0) 
     The cells are real, so a lookup does its real work. Those that attention can see get copies of real K and V,
     so it does too. The text is meaningless.
     """
-    cache = engine.cache
+    cache = checked_engine(engine).cache
+    whole_number("count", count, 0)
+    instance_of("random", random, np.random.Generator, "a generator, such as np.random.default_rng(0)")
     config = engine.model.config
     cache.need(count)
     tokens = random.integers(config.vocab_size, size=count)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from workbench.engine.engine import Engine
+from workbench.engine.runner import checked_engine
 from workbench.measure.engine_arms import decode_arm, prefill_arm
 from workbench.measure.turns import Arm
 from workbench.model.model import Model
@@ -12,7 +13,7 @@ from workbench.model.model import Model
 
 def place(engine: Engine) -> str:
     """Where an engine runs, as charts must name it."""
-    return "CPU" if engine.backend != "torch" else "torch on CPU" if engine.device == "cpu" else "GPU"
+    return "CPU" if checked_engine(engine).backend != "torch" else "torch on CPU" if engine.device == "cpu" else "GPU"
 
 
 def eager_and_graphs(

@@ -2,7 +2,7 @@
 
 import os
 
-from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.errors import WorkbenchError, one_of, path_of, whole_number
 from workbench.files import read_prompt, shipped
 from workbench.model.model import Model
 
@@ -16,7 +16,7 @@ def prompt_text(file: str | os.PathLike[str] | None = None) -> str:
     """A file's text, or without one the long prompt of the lessons."""
     if not file:
         return shipped_prompt("long")
-    if not (text := read_prompt(str(file))):
+    if not (text := read_prompt(str(path_of("The prompt file", file)))):
         raise WorkbenchError(f"{file} holds no text. Put your prompt in it, or name another file.")
     return text
 

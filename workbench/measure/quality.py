@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from workbench.backends.protocol import Floats, Ints
 from workbench.engine.engine import Engine
+from workbench.engine.runner import checked_engine
 from workbench.engine.sampling_params import non_finite_logits
 from workbench.engine.step import Step
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, whole_number, whole_numbers
 
 STEP_ROWS = 128  # bounds the memory for logits
 NEAR_TIE = 0.01  # of the logits' range
@@ -33,8 +34,7 @@ def _passages(engine: Engine, ids: list[int], chunk: int | None) -> tuple[list[l
 
 def _predictions(engine: Engine, text: str | ArrayLike, chunk: int | None) -> Iterator[tuple[Floats, Ints]]:
     """A step at a time: log-probabilities (rows, vocabulary), and the token that really followed each row."""
-    if not isinstance(engine, Engine):
-        raise WorkbenchError(f"This takes an engine, such as wb.Engine(model), not {engine!r:.60}.")
+    checked_engine(engine)
     ids = engine.token_ids(engine.model.tokenizer.encode(text) if isinstance(text, str) else text)
     passages, first_scored = _passages(engine, ids, chunk)
     scratch = engine.scratch_for(len(passages[0]))
@@ -95,8 +95,11 @@ def same_answer(engine: Engine, prompt: Sequence[int], first: Sequence[int], sec
 
     On torch, rounding depends on a step's shape. So there they may also part where their tokens all but tie for best.
     """
-    if list(first) == list(second) or engine.backend != "torch":
-        return list(first) == list(second)
+    checked_engine(engine)
+    last_id = engine.model.config.vocab_size - 1
+    prompt, first, second = (whole_numbers("Token ids", ids, 0, last_id).tolist() for ids in (prompt, first, second))
+    if first == second or engine.backend != "torch":
+        return first == second
     pairs = list(itertools.zip_longest(first, second))
     place = next(place for place, (one, other) in enumerate(pairs) if one != other)
     before = [*prompt, *first[:place]]
