@@ -1,7 +1,6 @@
 """Live controls. The function behind one first runs in its cell, so a headless run tests it too."""
 
 from collections.abc import Callable
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from workbench.errors import WorkbenchError
 from workbench.lab import guard, views
 from workbench.lab.drawing import style
+from workbench.lab.markup import render
 from workbench.measure.machine import describe_machine, machine_text
 
 LIVE_DPI = 100
@@ -47,6 +47,7 @@ class View:
         self.html = widgets.HTML()
         self.image = widgets.Image(layout={"width": f"{style.SHOWN_WIDTH}px", "max_width": "100%", "display": "none"})
         self.widgets = [self.status, self.image, self.html]
+        self.say()
 
     def show(self, content: Figure | HTML | str) -> None:
         if isinstance(content, Figure):
@@ -57,23 +58,26 @@ class View:
             self.html.value = (views.notice(content) if isinstance(content, str) else content).data
         self.image.layout.display = None if isinstance(content, Figure) else "none"
 
+    def say(self, status: str = "") -> None:
+        self.status.value = render("status", text=status).data
+
     def clear(self) -> None:
         self.html.value = ""
         self.image.layout.display = "none"
 
     def attempt(self, work: Callable[[], None]) -> None:
         """Run a callback. Jupyter would hide its error in the log console, so it is shown here."""
-        self.status.value = "<i>Working…</i>"
+        self.say("Working…")
         try:
             work()
         except KeyboardInterrupt:
-            self.status.value = "<i>Interrupted.</i>"
+            self.say("Interrupted.")
         except Exception as error:
             guard.note(error)
             message = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
             self.status.value = views.notice(message, "wrong").data
         else:
-            self.status.value = "&nbsp;"
+            self.say()
 
 
 def _close(widget: Any) -> None:
@@ -113,13 +117,10 @@ def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls:
         parts.append(widgets.Button(description=button, button_style="primary", layout={"width": "14em"}))
         parts[-1].on_click(lambda _: view.attempt(update))
         for control in controls.values():
-            control.observe(
-                lambda _: setattr(view.status, "value", f"<i>Changed: press {escape(button)}.</i>"), "value"
-            )
+            control.observe(lambda _: view.say(f"Changed: press {button}."), "value")
     else:
         for control in parts:
             control.observe(lambda _: view.attempt(update), "value")
-    view.status.value = "&nbsp;"
     update()
     present(draw.__name__, [*parts, *view.widgets])
 
@@ -140,6 +141,5 @@ def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable
         row[-1].on_click(lambda _, action=action: view.attempt(lambda: act(action)))
         if guard.headless():  # nobody will click, and a broken button should fail the run
             act(action)
-    view.status.value = "&nbsp;"
     view.show(draw())
     present(draw.__name__, [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"}), *view.widgets])

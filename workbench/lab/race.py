@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +15,7 @@ from workbench.engine.generate import Generation
 from workbench.engine.sampling_params import SamplingParams
 from workbench.lab import views
 from workbench.lab.drawing import style
+from workbench.lab.markup import render
 from workbench.measure.engine_arms import GraphWatch, conditions
 from workbench.measure.machine import LoadWatch
 from workbench.results.format import Measurement
@@ -35,7 +35,7 @@ class Lane:
     batch_size: int
     state: str = "waiting"
     text: str = ""
-    cells: str = ""
+    cells: HTML | str = ""
     steps: list[tuple[str, float]] = field(default_factory=list)  # (phase, seconds)
     first_token: float | None = None
     disturbed: bool = False
@@ -76,7 +76,7 @@ def run_lane(
     def look() -> None:
         """Drawing every cell takes too long to do after each step."""
         lane.text = "".join(engine.model.tokenizer.stream(generation.tokens))
-        lane.cells = views.pool(engine, labels=False).data
+        lane.cells = views.pool(engine, labels=False)
 
     while not generation.finished and not stop.is_set():
         phase = "decode" if generation.decoding else lane.mode
@@ -122,25 +122,8 @@ def verdict(lanes: list[Lane]) -> str:
 def draw(lanes: list[Lane]) -> HTML:
     """Both timelines share one scale."""
     longest = max(lane.seconds for lane in lanes) or 1
-    parts = []
-    for letter, lane in zip("AB", lanes, strict=True):
-        bars = "".join(
-            f'<span style="flex:none;width:{100 * seconds / longest:.3f}%;background:{style.colour(phase)};'
-            f'opacity:{1 - 0.3 * (index % 2)}"></span>'
-            for index, (phase, seconds) in enumerate(_stripes(lane))
-        )
-        first = "" if lane.first_token is None else f" · first token after <b>{1000 * lane.first_token:,.0f} ms</b>"
-        device = f" on {lane.conditions['device']}" if lane.backend == "torch" and lane.conditions else ""
-        fallbacks = views.notice(lane.fallbacks).data if lane.fallbacks else ""
-        parts.append(
-            f'<div style="margin-bottom:1.2em"><b>{letter}: {escape(lane.name)}</b>{device} · {lane.state}{first} · '
-            f"{len(lane.steps):,} steps in {1000 * lane.seconds:,.0f} ms"
-            f'<div style="display:flex;height:18px;margin:4px 0;background:rgba(128,128,128,.15)">{bars}</div>'
-            f'{lane.cells}<div style="white-space:pre-wrap;min-height:2.8em;line-height:1.4">'
-            f"{escape(lane.text)}</div>{fallbacks}</div>"
-        )
-    parts.append(f"<b>{verdict(lanes)}</b>")
-    return HTML(f'<div {views.NO_MATH} style="max-width:715px">{"".join(parts)}</div>')
+    helpers = {"stripes": _stripes, "colour": style.colour, "notice": views.notice}
+    return render("race", lanes=lanes, longest=longest, verdict=verdict(lanes), **helpers)
 
 
 def first_token_rows(lanes: list[Lane]) -> list[Measurement]:

@@ -4,7 +4,6 @@ import inspect
 import itertools
 import pkgutil
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any
 
 from IPython.display import HTML
@@ -13,13 +12,12 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from workbench.engine.engine import Engine
-from workbench.errors import one_of
+from workbench.errors import WorkbenchError, instance_of, one_of, truth_value
+from workbench.lab.markup import render
 from workbench.lab.pool_view import pool_html
 from workbench.tokenizer.tokenizer import Tokenizer
 
 TINTS = {"takeaway": "0,114,178", "right": "0,158,115", "wrong": "213,94,0", "plain": "128,128,128"}
-# Without these classes, JupyterLab would typeset whatever stands between two dollar signs.
-NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
 MOST_ITEMS = 300  # tokens, or lines of a table
 MOST_CHARACTERS = 6000
 # Notebooks name these parts, so that the code may move.
@@ -54,59 +52,59 @@ def _shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
 
 
+def _items(name: str, items: Any) -> Iterable[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise WorkbenchError(f"{name} must be a list, not {items!r:.60}.")
+    return items
+
+
 def notice(text: str, kind: str = "plain") -> HTML:
     """Text in a tinted box."""
-    tint = TINTS[kind]
-    look = f"border-left:4px solid rgb({tint});background:rgba({tint},.1);padding:.6em .9em;max-width:50em"
-    shown = escape(_shortened(text, MOST_CHARACTERS))
-    return HTML(f'<div {NO_MATH} style="{look};white-space:pre-wrap;line-height:1.45">{shown}</div>')
+    return render("notice", text=_shortened(str(text), MOST_CHARACTERS), tint=TINTS[one_of("kind", kind, TINTS)])
 
 
 def tokens(tokenizer: Tokenizer, ids: Sequence[int]) -> HTML:
     """Each token's text above its id. A token that is only part of a character shows as a dot."""
-    look = "display:inline-block;margin:2px 1px;padding:2px 4px;border-radius:3px;text-align:center;line-height:1.3"
-    boxes = [
-        f'<span style="{look};background:rgba({("0,114,178", "230,159,0")[place % 2]},.22)">'
-        f'<span style="font-family:monospace;white-space:pre">'
-        f"{escape(tokenizer.decode([token], special=True).replace(chr(10), '↵')) or '·'}</span>"
-        f'<br><small style="opacity:.75">{token}</small></span>'
-        for place, token in enumerate(ids[:MOST_ITEMS])
-    ]
-    more = "…" * (len(ids) > MOST_ITEMS)
-    return HTML(f'<div {NO_MATH} style="max-width:56em">{"".join(boxes)} {more}&nbsp;{len(ids):,} tokens</div>')
+    instance_of("tokenizer", tokenizer, Tokenizer, "a model's tokenizer")
+    ids = list(_items("ids", ids))
+    pieces = [(token, tokenizer.decode([token], special=True).replace("\n", "↵")) for token in ids[:MOST_ITEMS]]
+    return render("tokens", pieces=pieces, count=len(ids))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> HTML:
-    def line(tag: str, cells: Sequence[Any]) -> str:
-        look = "padding:.25em .8em;text-align:"
-        inner = (
-            f'<{tag} style="{look}{"right" if i else "left"}">{escape(_shortened(str(c), MOST_ITEMS))}</{tag}>'
-            for i, c in enumerate(cells)
-        )
-        return f"<tr>{''.join(inner)}</tr>"
+    def texts(name: str, cells: Sequence[Any]) -> list[str]:
+        return [_shortened(str(cell), MOST_ITEMS) for cell in _items(name, cells)]
 
-    rows = list(itertools.islice(rows, MOST_ITEMS + 1))
-    body = "".join(line("td", row) for row in rows[:MOST_ITEMS]) + line("td", ["…"]) * (len(rows) > MOST_ITEMS)
-    return HTML(
-        f'<table {NO_MATH} style="margin-left:0"><thead>{line("th", header)}</thead><tbody>{body}</tbody></table>'
-    )
+    lines = [texts("Each row", row) for row in itertools.islice(_items("rows", rows), MOST_ITEMS + 1)]
+    if len(lines) > MOST_ITEMS:
+        lines[-1] = ["…"]
+    return render("table", header=texts("header", header), rows=lines)
 
 
 def pool(engine: Engine, labels: bool = True) -> HTML:
     """Every cell in pool order, with its token, position and owners; then each sequence's text in position order."""
-    return HTML(f"<div {NO_MATH}>{pool_html(engine, labels)}</div>")
+    return pool_html(instance_of("engine", engine, Engine, "an Engine"), truth_value("labels", labels))
 
 
 def _resolved(name: str) -> Any:
     return pkgutil.resolve_name("workbench." + SOURCES[one_of("The part to show", name, SOURCES)])
 
 
+def _source_of(function: Any) -> str:
+    try:
+        return inspect.cleandoc("\n" + inspect.getsource(function)) + "\n"
+    except (TypeError, OSError):
+        raise WorkbenchError(
+            f'Python has no source code for {function!r:.60}. Pass a function, or a name such as "forward".'
+        ) from None
+
+
 def source(*objects: Any) -> HTML:
     """Functions, or parts of the engine by their names in SOURCES. What a lesson shows this way cannot go stale."""
     objects = tuple(_resolved(item) if isinstance(item, str) else item for item in objects)
     functions = [getattr(item, "py_func", item) for item in objects]
-    code = "\n".join(inspect.cleandoc("\n" + inspect.getsource(function)) + "\n" for function in functions)
+    code = "\n".join(map(_source_of, functions))
     files = dict.fromkeys(function.__module__.replace(".", "/") + ".py" for function in functions)
     # JupyterLab and the report both colour the `highlight` class, each in its own theme.
     coloured = highlight(code, PythonLexer(), HtmlFormatter(prestyles="margin:0;padding:.6em;background:none"))
-    return HTML(f'<small style="opacity:.75">From {escape(", ".join(files))}</small>{coloured}')
+    return render("source", files=files, coloured=HTML(coloured))
