@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from workbench.errors import WorkbenchError
@@ -17,6 +18,7 @@ from workbench.lab.drawing.style import (
     INK,
     LINES,
     MOST_BARS,
+    Canvas,
     canvas,
     colour,
     colours,
@@ -29,7 +31,18 @@ from workbench.results.format import Measurement
 from workbench.results.frames import Data, from_frame
 from workbench.results.statistics import RATIO_UNIT, interval_of
 
-__all__ = ["bars", "lines", "load_curves", "roofline", "scatter", "stacked", "timeline", "timelines", "trade_offs"]
+__all__ = [
+    "bars",
+    "lines",
+    "load_curves",
+    "roofline",
+    "scatter",
+    "stacked",
+    "timeline",
+    "timelines",
+    "trade_offs",
+    "with_note",
+]
 
 AXIS_LABELS = {
     "batch_size": "batch size (tokens per step)",
@@ -206,3 +219,18 @@ def scatter(rows: Data, fitted: dict[str, Callable[[float], float]], title: str)
     axes.locator_params(axis="x", nbins=6)
     label_line_ends(axes, ends)
     return figure
+
+
+@styled
+def with_note(chart: Figure, *notes: str) -> Figure:
+    """Write each note in small print under the chart's title, such as the 95% interval of the ratio that it states."""
+    if not isinstance(chart, Canvas):
+        raise WorkbenchError(f"with_note takes a chart from lab.charts or lab.pictures, not {chart!r:.40}.")
+    lines = [line for note in notes for line in textwrap.wrap(str(note), 104, max_lines=3)]
+    title = chart.texts[0]
+    # Blank lines in the title make the layout leave space for the notes, which are anchored to its lower left corner.
+    title.set_text(title.get_text() + "\n" * len(lines))
+    chart.set_figheight(chart.get_figheight() + 0.18 * len(lines))
+    look: dict[str, Any] = {"va": "bottom", "fontsize": 9, "color": INK, "in_layout": False}
+    chart.add_artist(Annotation("\n".join(lines), (0, 0), xycoords=title, **look))
+    return chart

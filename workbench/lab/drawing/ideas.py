@@ -21,6 +21,7 @@ from workbench.lab.drawing.style import (
     canvas,
     colour,
     first_of,
+    number,
     styled,
 )
 from workbench.model.config import Config
@@ -103,7 +104,7 @@ def rope(frequencies: Sequence[float]) -> Figure:
             _arrow(axes, (0, 0), tuple(tip), ink)
             axes.plot([], [], color=ink, label=f"position {position}")
         axes.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect=1, xticks=[], yticks=[], xlabel="a", ylabel="b")
-        axes.set_title(f"frequency {frequency:.2g}", loc="left")
+        axes.set_title(f"frequency {number(frequency)}", loc="left")
     grid[0][-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 

@@ -165,6 +165,7 @@ def counts(named: dict[str, int], unit: str, title: str) -> Figure:
     figure, axes = canvas(title, 1.2 + 0.22 * len(named))
     axes.bar_label(
         axes.barh([name.removeprefix("scaled_dot_product_") for name in named], list(named.values()), color=GREY),
+        fmt="{:,.0f}",
         padding=3,
     )
     axes.set(xlabel=unit, ylim=(len(named) - 0.4, -0.6))
@@ -187,7 +188,11 @@ def launches(launch: float, work: float, count: int = 8) -> Figure:
         "graph: device": ([launch + index * work for index in range(count)], work, colour("graphs")),
     }
     gain = done / (launch + count * work)
-    figure, axes = canvas(f"Sketch, not measured: a graph runs these {count} kernels {gain:.1f}× as fast", 2.6)
+    title = (
+        f"Sketch, not measured: with launches of {launch:,} µs, "
+        f"a graph runs {count} kernels of {work:,} µs {gain:.1f}× as fast"
+    )
+    figure, axes = canvas(title, 2.6)
     for name, (starts, length, ink) in lanes.items():
         axes.barh([name] * len(starts), length, 0.7, left=starts, color=ink, edgecolor="white")
     axes.set(xlabel="time (µs)", ylim=(3.5, -0.5))
@@ -198,7 +203,7 @@ def launches(launch: float, work: float, count: int = 8) -> Figure:
 def padding(rows: list[int], padded: list[int]) -> Figure:
     """Each step's own rows, and the rows that fill its bucket."""
     waste = 1 - sum(rows) / sum(padded)
-    title = f"{sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding"
+    title = f"In steps of {max(rows)}, {sum(rows)} tokens become {sum(padded)} rows: {waste:.0%} of the work is padding"
     figure, axes = canvas(title + first_of(len(rows), MOST_BARS), 2.8)
     rows = rows[:MOST_BARS]
     padded = padded[:MOST_BARS]
