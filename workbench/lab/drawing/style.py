@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -85,6 +86,8 @@ SETTINGS: Any = {
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "axes.titlesize": 10,
+    "axes.formatter.limits": (-12, 15),  # no "1e6" in a corner of the axes
+    "axes.formatter.useoffset": False,
     "grid.color": FAINT,
     "legend.frameon": False,
 }
@@ -201,7 +204,10 @@ def render(figure: Figure, kind: str = "png", dpi: int = 150) -> bytes:
 
 def number(value: float) -> str:
     """Three digits or so, without an exponent."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    # Rounding first makes 0 of a tick that misses it by a float's error, and adding 0.0 makes 0 of -0.
+    return np.format_float_positional(round(value, 12) + 0.0, 3, fractional=False, trim="-")
 
 
 def size_axis(axes: Axes, sizes: Iterable[float], label: str) -> None:
