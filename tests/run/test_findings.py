@@ -142,7 +142,7 @@ def test_lesson_12_shows_every_owner_and_where_the_prompts_part(lesson, count, p
     common = len(started.names["llm"].tokenizer.encode("~" * prefix))
     assert common >= prefix
     shown = text_of(started.names["share"]("\n".join(lines)))
-    assert f"pos {common - 1} · " + ("s1,2 " if count == 2 else f"s1-{count} ") in shown
+    assert f"pos {common - 1} · " + ("s1,2 " if count == 2 else f"s1–{count} ") in shown
     for seq, line in enumerate(lines, 1):
         assert f"{line[-1]} pos {common} · s{seq} " in shown
     assert all(f"{line[-20:]}'" in shown for line in lines)
