@@ -12,7 +12,7 @@ from workbench.cli import main
 from workbench.engine import decoding
 from workbench.measure import turns
 from workbench.run import notebooks, plan
-from workbench.serving import scheduler as scheduling
+from workbench.serving import prefixes
 from workbench.sources.synth import SHAPES
 
 
@@ -27,7 +27,7 @@ def test_requests_that_wait_for_a_prefix_cost_nothing_meanwhile(model, monkeypat
     scheduler = wb.Scheduler(wb.Engine(model, context=512), budget=20, share_prefixes=True)
     requests = [scheduler.submit(tokens(200) + tokens(4, seed), 2) for seed in range(1, 101)]
     scheduler.step()
-    compared = calls(monkeypatch, scheduling, "common_length")
+    compared = calls(monkeypatch, prefixes, "common_length")
     for _ in range(8):
         scheduler.step()
     assert not compared

@@ -243,7 +243,7 @@ def test_a_request_that_must_wait_evicts_nothing(model):
     scheduler.submit([2] * 20, 5)
     late = scheduler.submit([3] * 30, 1)
     scheduler.step()
-    assert late.state == "waiting" and [1] * 10 in scheduler._prefixes.prompts.values()
+    assert late.state == "waiting" and scheduler._prefixes.longest(np.ones(10, np.int32))[1] == 10
 
 
 def test_after_non_finite_logits_the_other_requests_go_on(engine, model):

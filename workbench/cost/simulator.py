@@ -1,16 +1,14 @@
 """The real scheduler on a virtual clock: a step computes nothing, and takes the time that a cost model gives it."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from workbench.cache.cells import Cells
-from workbench.cache.index import CellIds
-from workbench.cache.pool import MAX_SEQS
 from workbench.cost.calibration import Fit
+from workbench.cost.counting_cache import CountingCache
 from workbench.cost.estimate import Estimate
 from workbench.cost.step_model import StepModel
 from workbench.cost.work import GIGA
@@ -19,36 +17,6 @@ from workbench.serving.load import Report, Served, check_workload, served, setti
 from workbench.serving.policies import Plan, Policy
 from workbench.serving.runner import Runner
 from workbench.serving.traffic import Call, Workload
-
-
-class CountingCache:
-    """Prompts get real cells, so that prefixes are shared as in an engine. An answer's cells are only counted."""
-
-    def __init__(self, size: int) -> None:
-        self.prompts = Cells(size, "index")
-        self.lock = self.prompts.lock
-        self.counted = [0] * MAX_SEQS
-        self.all_counted = 0
-
-    @property
-    def free(self) -> int:
-        return self.prompts.free - self.all_counted
-
-    def of(self, seq: int) -> CellIds:
-        return self.prompts.of(seq)
-
-    def held_only_by(self, seqs: Collection[int]) -> int:
-        return self.prompts.held_only_by(seqs) + sum(self.counted[seq] for seq in seqs)
-
-    def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None:
-        if p1:
-            self.prompts.seq_cp(src, dst, p0, p1)
-
-    def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None:
-        """A scheduler removes only whole sequences."""
-        self.prompts.seq_rm(seq, p0, p1)
-        self.all_counted -= self.counted[seq]
-        self.counted[seq] = 0
 
 
 class VirtualEngine(Runner):
@@ -74,18 +42,11 @@ class VirtualEngine(Runner):
         self._now = max(self._now, second)
 
     def advance(self, plan: Plan, spare_rows: int) -> list[int]:
-        cache = self.cache
         shares = []
         for request, rows in plan:
             pending = len(request.uncached)
             depth = len(request.prompt) + len(request.tokens) - pending
-            counted = rows
-            if depth < len(request.prompt):
-                positions = np.arange(depth, min(depth + rows, len(request.prompt)))
-                cache.prompts.append(request.seq, positions, positions)
-                counted -= len(positions)
-            cache.counted[request.seq] += counted
-            cache.all_counted += counted
+            self.cache.append(request.seq, rows)
             if rows < pending:
                 shares.append((rows, depth, 0))
                 request.uncached = request.uncached[rows:]
@@ -170,14 +131,13 @@ def simulate(
     check_workload(workload, cells)
     whole_number("decode_machines", decode_machines, 0, whole_number("machines", machines, 1) - 1)
     bytes_a_second = GIGA * real_number("link", link, 1e-9)
-    usable = min(cells, MAX_SEQS * (workload.longest + 1))  # more could never be filled
     options = {"share_prefixes": share_prefixes, "preempt": preempt}
     if decode_machines:
         prompts = workload.asking(1)
-        firsts = _on_machines(model, usable, prompts, machines - decode_machines, policy, budget, **options)
-        requests = _decoded_elsewhere(model, usable, workload, firsts, decode_machines, bytes_a_second, preempt)
+        firsts = _on_machines(model, cells, prompts, machines - decode_machines, policy, budget, **options)
+        requests = _decoded_elsewhere(model, cells, workload, firsts, decode_machines, bytes_a_second, preempt)
     else:
-        requests = _on_machines(model, usable, workload, machines, policy, budget, **options)
+        requests = _on_machines(model, cells, workload, machines, policy, budget, **options)
     conditions = {"cost_model": model.name} | settings(policy, budget, cells, **options)
     if machines > 1:
         conditions |= {"machines": machines, "decode_machines": decode_machines}

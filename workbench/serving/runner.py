@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from workbench.cache.index import CellIds
 from workbench.engine.decoding import advance
 from workbench.engine.engine import Engine
 from workbench.serving.policies import Plan
@@ -22,8 +21,6 @@ class Cache(Protocol):
 
     @property
     def free(self) -> int: ...
-
-    def of(self, seq: int) -> CellIds: ...
 
     def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None: ...
 

@@ -11,15 +11,17 @@ from workbench.cache.pool import MAX_SEQS
 from workbench.cache.uninterruptible import uninterruptible
 from workbench.engine.engine import Engine
 from workbench.engine.sampling_params import SamplingParams
-from workbench.errors import WorkbenchError, one_of, real_number, whole_number
+from workbench.errors import WorkbenchError, instance_of, one_of, real_number, truth_value, whole_number
 from workbench.model.model import Model
 from workbench.serving.policies import POLICIES, Plan, Policy
-from workbench.serving.prefixes import Prefixes, common_length
+from workbench.serving.prefixes import Prefixes, SortedPrompts
 from workbench.serving.request import Output, Request
 from workbench.serving.runner import EngineRunner, Runner
 from workbench.serving.waiting import WaitingQueue
 
+DEFAULT_BUDGET = 64
 WORTH_WAITING = 16  # tokens of shared prefix, for which a request waits until another has computed them
+ALL_SEQS = frozenset(range(MAX_SEQS))
 NOT_ALONE = "Something else has filled the scheduler's engine. Give the scheduler one of its own."
 
 
@@ -34,27 +36,29 @@ class Scheduler:
         self,
         engine: Engine | Runner,
         policy: str | Policy = "chunked",
-        budget: int = 64,
+        budget: int = DEFAULT_BUDGET,
         *,
         share_prefixes: bool = False,
         preempt: bool = False,
     ) -> None:
-        if not isinstance(engine, Engine | Runner) or engine.cache.free < engine.context:
+        if not isinstance(engine, Engine | Runner):
+            raise WorkbenchError(f"A scheduler takes an engine, such as wb.Engine(model), not {engine!r:.60}.")
+        if engine.cache.free < engine.context:
             raise WorkbenchError("A scheduler needs an engine with an empty cache. Call engine.reset() first.")
-        if preempt not in (True, False):
-            raise WorkbenchError(f"preempt must be True or False, not {preempt!r}.")
         self.engine = engine
         self.lock = engine.cache.lock
         self._runner = engine if isinstance(engine, Runner) else EngineRunner(engine)
         self._cache = self._runner.cache
         self._policy = policy if callable(policy) else POLICIES[one_of("policy", policy, POLICIES)]
         self._budget = whole_number("budget", budget, 1)
-        self._sharing = share_prefixes
-        self._preempting = preempt
+        self._sharing = truth_value("share_prefixes", share_prefixes)
+        self._preempting = truth_value("preempt", preempt)
         self._prefixes = Prefixes(self._cache)
         self._numbers = itertools.count()
         self._waiting = WaitingQueue()
         self._running: dict[Request, None] = {}  # in the order in which they started
+        self._by_seq: dict[int, Request] = {}  # the same
+        self._prompts = SortedPrompts()  # theirs, if prefixes are shared
         self._blocked: Request | None = None  # it did not fit, and nothing has happened since that could help it
         self._untold: dict[Request, None] | None = None  # once there is a stream: those that may have news
 
@@ -87,7 +91,13 @@ class Scheduler:
         params = SamplingParams(
             whole_number("max_tokens", max_tokens, 1), temperature, top_k, top_p, seed, draft, guesses
         )
-        arrival = self.clock() if arrival is None else real_number("arrival", arrival, -math.inf, self.clock())
+        now = self.clock()
+        arrival = now if arrival is None else real_number("arrival", arrival, -math.inf)
+        if arrival > now:
+            raise WorkbenchError(
+                f"arrival is {arrival:g}, but the scheduler's clock has only reached {now:.3f} s. "
+                "Submit a request once it has arrived."
+            )
         request = Request(self._runner.token_ids(prompt), params, self._runner.tokenizer, arrival)
         if answer_tokens is not None:
             request.limit = whole_number("answer_tokens", answer_tokens, 1, max_tokens)
@@ -107,6 +117,7 @@ class Scheduler:
     @uninterruptible
     def cancel(self, request: Request) -> None:
         """Stop a request and free its cells. Its tokens so far stay."""
+        instance_of("The request", request, Request, "what submit returned")
         if request in self._waiting or request in self._running:
             self._end(request, "cancelled")
             self._tell(request)
@@ -144,14 +155,15 @@ class Scheduler:
         if not self._running:
             return []
         plan, rows = self._plan()
-        prefilling = [request for request, _ in plan if not request.decoding] if self._sharing else []
+        prefilling = {request: request._cached for request, _ in plan if not request.decoding} if self._sharing else {}
         given = self._runner.advance(plan, spare_rows=min(self._budget, self._cache.free) - rows)
         now = self._runner.clock()
         for request, _ in plan:
             request.token_times += [now] * (len(request.tokens) - len(request.token_times))
             self._tell(request)
             if request in prefilling:
-                self._blocked = None  # it may have more to share now
+                if prefilling[request] < WORTH_WAITING:  # for a longer prefix, the blocked request would be parked
+                    self._blocked = None  # it may have more to share now
                 if request.decoding or request.finished:
                     self._keep_prompt(request)
             if request.finished:
@@ -182,14 +194,13 @@ class Scheduler:
 
     def _keep_prompt(self, request: Request) -> None:
         if self._sharing and (seq := self._free_seq(sparing=-1)) is not None:
-            self._prefixes.keep(request.seq, request.prompt, seq)
+            self._prefixes.keep(request.seq, request._ids, seq)
 
     def _admit(self) -> None:
         """In order of arrival."""
         self._waiting.wake()
         while (request := self._waiting.first()) and request is not self._blocked:
-            source, shared = self._longest_prefix(request)
-            leader, coming = self._longest_coming(request)
+            source, shared, leader, coming = self._longest_prefix(request) if self._sharing else (0, 0, None, 0)
             if leader and coming >= max(shared + 1, WORTH_WAITING):
                 self._waiting.park_first(leader, coming)
             elif not self._start(request, source, shared):
@@ -214,26 +225,32 @@ class Scheduler:
         request.uncached = request.uncached[shared:]
         self._waiting.remove(request)
         self._running[request] = None
+        self._by_seq[seq] = request
+        if self._sharing:
+            self._prompts.add(seq, request._ids)
+            self._blocked = None  # it may be worth waiting for this one
         return True
 
-    def _longest_prefix(self, request: Request) -> tuple[int, int]:
-        """(sequence, length). The prompt's last token is always computed, because its logits are needed."""
-        if not self._sharing:
-            return 0, 0
-        kept = {seq: self._prefixes.ids[seq] for seq in self._prefixes.prompts}
-        held = kept | {other.seq: other._ids[: other._cached] for other in self._running}
-        lengths = {seq: common_length(request._ids[:-1], tokens) for seq, tokens in held.items()}
-        return max(lengths.items(), key=lambda item: item[1], default=(0, 0))
+    def _longest_prefix(self, request: Request) -> tuple[int, int, Request | None, int]:
+        """The sequence that holds the longest prefix, and its length; then who will compute a longer one, and its.
 
-    def _longest_coming(self, request: Request) -> tuple[Request | None, int]:
-        """The same among the prompts that are still being computed."""
-        leaders = [other for other in self._running if self._sharing and not other.decoding]
-        lengths = {other: common_length(request._ids[:-1], other._ids) for other in leaders}
-        return max(lengths.items(), key=lambda item: item[1], default=(None, 0))
+        The prompt's last token is always computed, because its logits are needed.
+        """
+        ids = request._ids[:-1]
+        source, shared = self._prefixes.longest(ids)
+        leader, coming = None, 0
+        for seq, length in self._prompts.nearest(ids):
+            if length <= shared:
+                break
+            other = self._by_seq[seq]
+            if other._cached > shared:
+                source, shared = seq, min(length, other._cached)
+            if other._cached < length and (leader is None or (length == coming and other._number < leader._number)):
+                leader, coming = other, length
+        return source, shared, leader, coming
 
     def _free_seq(self, sparing: int) -> int | None:
-        taken = self._prefixes.prompts.keys() | {request.seq for request in self._running}
-        seq = min(set(range(MAX_SEQS)) - taken, default=None)
+        seq = min(ALL_SEQS.difference(self._prefixes.prompts, self._by_seq), default=None)
         if seq is None and (seq := next((old for old in self._prefixes.prompts if old != sparing), None)) is not None:
             self._prefixes.drop(seq)
         return seq
@@ -253,6 +270,9 @@ class Scheduler:
     def _leave(self, request: Request) -> None:
         self._cache.seq_rm(request.seq, 0, -1)
         del self._running[request]
+        del self._by_seq[request.seq]
+        if self._sharing:
+            self._prompts.remove(request.seq)
         self._blocked = None
 
     def _end(self, request: Request, state: str) -> None:

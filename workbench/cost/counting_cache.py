@@ -1,0 +1,54 @@
+"""The simulator's KV cache. It counts the cells that an engine would use, at a cost that is independent of lengths."""
+
+import threading
+from collections.abc import Collection
+
+from workbench.cache.pool import MAX_SEQS
+
+
+class Stretch:
+    """Cells that one sequence computed one after another. Others that fork it hold the first cells of the stretch."""
+
+    def __init__(self) -> None:
+        self.held: dict[int, int] = {}  # sequence -> how many of the cells it holds
+
+    def cells(self, without: Collection[int] = ()) -> int:
+        return max([count for seq, count in self.held.items() if seq not in without], default=0)
+
+
+class CountingCache:
+    """It can do only what a scheduler asks: fork a prefix into an empty sequence, and remove a whole sequence."""
+
+    def __init__(self, size: int) -> None:
+        self.lock = threading.RLock()
+        self.free = size
+        self._stretches: list[list[Stretch]] = [[] for _ in range(MAX_SEQS)]  # of each sequence, in position order
+        self._growing: dict[int, Stretch] = {}
+
+    def append(self, seq: int, count: int) -> None:
+        if seq not in self._growing:
+            self._growing[seq] = stretch = Stretch()
+            stretch.held[seq] = 0
+            self._stretches[seq].append(stretch)
+        self._growing[seq].held[seq] += count
+        self.free -= count
+
+    def held_only_by(self, seqs: Collection[int]) -> int:
+        stretches = {stretch for seq in seqs for stretch in self._stretches[seq]}
+        return sum(max(stretch.held.values()) - stretch.cells(without=seqs) for stretch in stretches)
+
+    def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None:
+        left = p1
+        for stretch in self._stretches[src]:
+            if left <= 0:
+                break
+            stretch.held[dst] = min(left, stretch.held[src])
+            self._stretches[dst].append(stretch)
+            left -= stretch.held[dst]
+
+    def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None:
+        self.free += self.held_only_by([seq])
+        for stretch in self._stretches[seq]:
+            del stretch.held[seq]
+        self._stretches[seq] = []
+        self._growing.pop(seq, None)
