@@ -2,6 +2,7 @@
 
 import atexit
 import codecs
+import errno
 import glob
 import os
 import re
@@ -194,6 +195,22 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def append_text(path: Path, text: str, before: str = "") -> None:
+    """Add `text` to a file, ahead of its ending `before`. A write that fails is undone, and raises OSError."""
+    ending = before.encode()
+    data = text.encode("utf-8", "backslashreplace") + ending
+    with path.open("r+b", buffering=0) as file:
+        place = file.seek(-len(ending), os.SEEK_END)
+        try:
+            if file.write(data) != len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError:
+            file.truncate(place + len(ending))
+            file.seek(place)
+            file.write(ending)
+            raise
 
 
 def read_text(name: str) -> str:

@@ -1,13 +1,16 @@
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import lab
 from workbench.results.format import read_file
 from workbench.results.statistics import caveats
+from workbench.results.tables import write_results
 
 
 @pytest.fixture
@@ -156,3 +159,75 @@ def test_default_sizes_shrink_on_a_slow_machine_and_chosen_ones_do_not(
     lengths = run.sizes("lengths", [4, 64, 256], quick=[8, 32], default=[4, 64, 256])
     assert (run.size("tokens", 512, quick=32, default=512), lengths) == expected
     assert run.size("chosen", 500, quick=32, default=512) == 500
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_files_of_ones_own_are_kept_whenever_they_appear(run, tmp_path):
+    own = {}
+
+    def put(name):
+        (tmp_path / name).write_text(own.setdefault(len(own), f"mine {len(own)}"))
+
+    for name in ("sinks.csv", "sinks.json", "sinks-a.svg", "sinks-other.png"):
+        put(name)
+    run.record("m", 1)
+    run.show("a", Figure((1, 1)))
+    for name in ("sinks.csv", "sinks-a.png"):  # as when a reader edits them
+        put(name)
+        run.record("m", 1, after=name)
+    found = {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert {text.encode() for text in own.values()} <= found and (tmp_path / "sinks-other.png").exists()
+    assert len(pd.read_csv(tmp_path / "sinks.csv")) == 3 and (tmp_path / "sinks-a.png").read_bytes()[1:4] == b"PNG"
+
+
+@contextmanager
+def room_for(size):
+    """A limit on the size of files stands in for a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_loses_no_earlier_run_and_leaves_no_half_row(run, tmp_path, capsys):
+    run.record("m", 1)
+    run.show("a", Figure((1, 1)))
+    before = files_in(tmp_path)
+    again = lab.Experiment("sinks", tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="Free some space"), room_for(0):
+        again.record("m", 2, n=0)
+    again.record("m", 2, n=1)
+    assert [files_in(archive) for archive in tmp_path.glob("earlier/*")] == [before]
+    whole = files_in(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="Free some space"), room_for(len(whole["sinks.json"]) + 20):
+        again.record("m", 2, n=2)
+    assert files_in(tmp_path) == whole
+    again.record("m", 2, n=3)
+    assert wb.read_results(tmp_path)["n"].tolist() == pd.read_csv(tmp_path / "sinks.csv")["n"].tolist() == [0, 1, 2, 3]
+    assert len(list(tmp_path.glob("earlier/*"))) == 1
+
+
+def test_a_loop_of_records_writes_each_row_once_and_the_files_are_never_behind(run, tmp_path, monkeypatch):
+    rewritten = []
+    monkeypatch.setattr("workbench.files.move", lambda source, target: rewritten.append(source.replace(target).name))
+    for token in range(12):
+        run.record("loss", token, arm="=é\n", token=token, **({"late": 1} if token > 8 else {}))
+        assert read_file(tmp_path / "sinks.json") == run.store.results
+    assert rewritten == 2 * ["sinks.json", "sinks.csv"]  # for the first row, and for the new column
+    write_results(tmp_path / "whole", run.store.results)
+    assert files_in(tmp_path) == files_in(tmp_path / "whole")
+
+
+def test_two_experiments_of_one_name_lose_nothing_to_each_other(run, tmp_path):
+    run.show("a", lab.charts.bars(run.record("m", 1, arm="first"), "Title"))
+    lab.Experiment("sinks", tmp_path).record("m", 1, arm="second")
+    run.record("m", 1, arm="third")
+    assert wb.read_results(tmp_path)["arm"].tolist() == ["first", "third"] and (tmp_path / "sinks-a.png").exists()
+    kept = [wb.read_results(path)["arm"].tolist() for path in tmp_path.glob("earlier/*/sinks.json")]
+    assert sorted(kept) == [["first"], ["second"]]

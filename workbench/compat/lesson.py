@@ -73,4 +73,4 @@ class Lesson(Experiment):
 
     def keep(self, experiment: str, rows: Iterable[Row]) -> list[Row]:
         """In place of all that this experiment held."""
-        return self.keep_rows(experiment, rows, whole=True)
+        return self.keep_rows(experiment, rows)

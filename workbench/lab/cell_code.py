@@ -57,6 +57,11 @@ def _table(source: str) -> symtable.SymbolTable:
         return symtable.symtable("", "<cell>", "exec")
 
 
+def reads_at_top_level(source: str) -> set[str]:
+    """The names that a cell reads outside its functions and classes."""
+    return {symbol.get_name() for symbol in _table(source).get_symbols() if symbol.is_referenced()}
+
+
 def reads_and_writes(source: str) -> tuple[set[str], set[str]]:
     table = _table(source)
     return _globals_read(table), {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned()}

@@ -1,121 +1,193 @@
-"""Which of a notebook's values were computed from parameters that have changed since.
+"""Which of a notebook's values are outdated, because a parameter has changed or a measuring cell has run again.
 
 Cells can run in any order. Without this, a reader who raises a size and runs only the last cell would get old
 measurements under the new size.
+
+Each parameter has a version, which rises when its value changes. Each cell has one too, which rises when the cell runs.
+A variable remembers the versions that it was computed from, and is outdated once one of them has risen.
 """
 
 import ast
-import builtins
-import re
-from collections import Counter
-from typing import Any
+import functools
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from IPython import get_ipython
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
-from workbench.lab.cell_code import python_or_nothing, reads_and_writes
-from workbench.lab.parameters import INJECTED, assignments
-
-Versions = frozenset[tuple[str, int]]  # parameters, each with the number of times that it had changed
+from workbench.lab.cell_code import python_or_nothing, reads_and_writes, reads_at_top_level
+from workbench.lab.parameters import INJECTED, as_json, assignments
 
 
-def _is_constant(value: ast.expr) -> bool:
-    return all(hasattr(builtins, node.id) for node in ast.walk(value) if isinstance(node, ast.Name))
+class Cell(NamedTuple):
+    """The front end's id of a cell. A program such as papermill sends none, so there each execution gets a number."""
+
+    id: str | int
 
 
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and repr(a) == repr(b))
+Versions = frozenset[tuple[str | Cell, int]]  # of parameters, by name, and of cells
+
+
+def _loop_variables(python: str) -> set[str]:
+    targets = [node.target for node in ast.walk(ast.parse(python)) if isinstance(node, ast.For)]
+    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
 
 
 class NotebookState:
-    """The parameters cell is the one that sets `output_dir`, and makes no experiment."""
+    """The parameters cell is the one that sets `output_dir` to a fixed text, and makes no experiment."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        self.parameters: dict[str, Any] = {}
+        self.parameters: list[str] = []
+        self.executions = 0
         self._namespace = namespace
-        self._changes: Counter[str] = Counter()
-        self._settled: dict[tuple[str, str], int] = {}  # by (experiment, parameter): a size from a prompt file
+        self._values: dict[str, Any] = {}  # of the parameters and checked sizes, as last seen and as JSON holds them
+        self._versions: Counter[str | Cell] = Counter()
         self._made_from: dict[str, Versions] = {}  # by variable
-        self._running = ""  # the source of the cell
-        self._setting: dict[str, ast.expr] = {}  # the parameters that it sets
-        self._held: dict[str, Any] = {}  # ... and what they held before
+        self._sizes: dict[tuple[Path, str], Any] = {}  # what each experiment's latest check of a size returned
+        self._kept_by: dict[Path, set[Cell]] = defaultdict(set)  # the cells that kept each experiment's results
+        # A function may use a variable of a later cell. In a second Run All, that variable's old value is no input.
+        self._defined_later: set[str] = set()
+        self._enter(None, "")
 
-    @property
-    def versions(self) -> Versions:
-        return frozenset((name, self._changes[name]) for name in self.parameters)
+    def _enter(self, cell: Cell | None, python: str) -> None:
+        self._cell = cell
+        self._assigned = assignments(python)
+        reads, self._writes = reads_and_writes(python)
+        in_functions = reads - reads_at_top_level(python)
+        self._defined_later |= in_functions.difference(self._made_from, self._writes, self.parameters)
+        self._reads = reads - (in_functions & self._defined_later)
+        self._looping = _loop_variables(python) & self._writes
+        self._held = {name: self._namespace[name] for name in self._looping & self._namespace.keys()}
+        self._just_checked: dict[str, Any] = {}
+        self._has_kept = False
 
-    def start_cell(self, source: str) -> None:
-        self._running = python_or_nothing(source)
-        assigned = assignments(self._running)
-        known = {name: value for name, value in assigned.items() if name in self.parameters and _is_constant(value)}
-        sets_folder = "output_dir" in assigned and _is_constant(assigned["output_dir"])
-        declares = sets_folder and not re.search(r"\b(Experiment|Lesson)\(", source)
-        if declares or source.startswith(INJECTED):
-            self._setting = assigned
-        else:  # a cell that goes on to compute something is a program, and may mean what it does
-            sets_only = len(known) == len(ast.parse(self._running).body)
-            self._setting = known if sets_only else {}
-            for name in [] if sets_only else known:
-                announce(f"warning: {name} is a parameter. What was computed from its earlier value stays as it is.")
-        self._held = {name: self._namespace[name] for name in self._setting if name in self._namespace}
+    def start_cell(self, source: str, cell_id: str | None = None) -> None:
+        self.executions += 1
+        cell = Cell(cell_id or self.executions)
+        self.discard(cell)
+        self._enter(cell, python_or_nothing(source))
+        sets_folder = isinstance(self._assigned.get("output_dir"), ast.Constant) and "Experiment(" not in source
+        if sets_folder or source.startswith(INJECTED):
+            self.parameters = list(dict.fromkeys([*self.parameters, *self._assigned]))
+
+    def discard(self, cell: Cell) -> None:
+        """Outdate what a cell has kept, because the cell runs again or has been deleted."""
+        self._versions[cell] += 1
 
     def end_cell(self, succeeded: bool) -> None:
-        for name, expression in self._setting.items():
-            try:
-                value = ast.literal_eval(expression)
-            except (ValueError, TypeError):
-                value = self._namespace.get(name)
-            if name in self.parameters:  # what it held may be something else, such as a quick run's smaller size
-                self._changes[name] += not (
-                    _same(value, self.parameters[name]) and _same(value, self._held.get(name, value))
-                )
-            self.parameters[name] = value
-        reads, writes = reads_and_writes(self._running)
-        made_from = frozenset((name, self._changes[name]) for name in reads & self.parameters.keys())
-        made_from = made_from.union(*(self._made_from.get(name, ()) for name in reads - writes))
-        for name in writes - self._setting.keys():  # a cell that failed may have left the old value
+        for name in sorted(self._held.keys() & self._values.keys()):
+            self._namespace[name] = self._held[name]
+            announce(f"{name} is a parameter, so after the loop it is {self._held[name]!r:.60} again.")
+        self._looping = set()
+        self.values()
+        self._note_variables(succeeded)
+
+    def replay_cell(self, source: str) -> None:
+        """Catch up on a cell that ran before the first experiment was made. Only its text is left to go by."""
+        self.start_cell(source)
+        for name in self._assigned.keys() & self.parameters:
+            with suppress(ValueError, TypeError):
+                self._note_value(name, as_json(ast.literal_eval(self._assigned[name])))
+        self._note_variables(True)
+
+    def end_replay(self) -> None:
+        self._values |= self.current_values()
+
+    def _note_variables(self, succeeded: bool) -> None:
+        made_from = self._sources()
+        for name in self._writes.difference(self.parameters):  # a cell that failed may have left the old value
             self._made_from[name] = made_from if succeeded else made_from.union(self._made_from.get(name, ()))
-        for name in self._setting:
-            self._made_from.pop(name, None)
-        self._running = ""
-        self._setting = {}
+        self._enter(None, "")
 
-    def settle(self, experiment: str, name: str, value: int) -> None:
+    def _sources(self) -> Versions:
+        """What the running cell's values are computed from."""
+        own = [*(self._reads & self._values.keys()), *([self._cell] if self._has_kept and self._cell else [])]
+        inherited = (self._made_from.get(name, ()) for name in self._reads - self._writes)
+        return frozenset((source, self._versions[source]) for source in own).union(*inherited)
+
+    def _note_value(self, name: str, value: Any) -> None:
+        self._versions[name] += self._values.get(name, value) != value
+        self._values[name] = value
+
+    def current_values(self) -> dict[str, Any]:
+        """What the parameters and sizes hold, except those that became objects, as in `model = load(model)`."""
+        found = {}
+        for name in (*self.parameters, *self._values, *self._just_checked):
+            with suppress(KeyError, TypeError):
+                found[name] = as_json(self._namespace[name])
+        return found
+
+    def values(self) -> dict[str, Any]:
+        """The parameters and checked sizes. One that the running cell loops over keeps its value from before."""
+        for name, value in self.current_values().items():
+            if name in self._just_checked and value == self._just_checked[name]:
+                self._values[name] = value  # a check that shrinks a size outdates nothing
+            elif name not in self._looping and (name in self._values or name in self.parameters):
+                self._note_value(name, value)
+        return dict(self._values)
+
+    def note_size(self, experiment: Path, name: str, used: Any) -> None:
         """A size can change while its parameter does not, as when the prompt file grows."""
-        self._changes[name] += self._settled.get((experiment, name), value) != value
-        self._settled[experiment, name] = value
+        self._versions[name] += self._sizes.get((experiment, name), used) != used
+        self._sizes[experiment, name] = self._just_checked[name] = as_json(used)
+        if name in self._held:
+            self._held[name] = used
 
-    def _changed_since(self, versions: Versions) -> str:
-        return ", ".join(sorted({name for name, version in versions if version != self._changes[name]}))
+    def start_afresh(self, experiment: Path) -> None:
+        """Outdate the results of the earlier experiment with these files."""
+        for cell in self._kept_by.pop(experiment, set()) - {self._cell}:
+            self.discard(cell)
 
-    def check(self, set_up_with: Versions) -> None:
-        """Refuse to keep anything that the running cell made from outdated values."""
-        if changed := self._changed_since(set_up_with):
-            raise WorkbenchError(
-                f"The parameters have been set anew ({changed}). Run the setup cell again, and the cells after it."
-            )
-        reads, writes = reads_and_writes(self._running)
-        for name in sorted(reads - writes):
-            if changed := self._changed_since(self._made_from.get(name, frozenset())):
+    def note_keeping(self, experiment: Path) -> Versions:
+        """The running cell keeps a result. Returns the cells that the result is computed from, itself included."""
+        if self._cell:
+            self._has_kept = True
+            self._kept_by[experiment].add(self._cell)
+        return frozenset(pair for pair in self._sources() if isinstance(pair[0], Cell))
+
+    def outdated(self, versions: Versions) -> list[str | Cell]:
+        return [source for source, version in versions if version != self._versions[source]]
+
+    def check_variables(self) -> None:
+        """Refuse to keep anything that the running cell makes from outdated values."""
+        for name in sorted(self._reads - self._writes):
+            outdated = self.outdated(self._made_from.get(name, frozenset()))
+            if changed := ", ".join(sorted({source for source in outdated if isinstance(source, str)})):
                 raise WorkbenchError(
                     f"`{name}` was computed before {changed} changed. Run the setup cell again, and the cells after it."
                 )
+            if outdated:
+                raise WorkbenchError(
+                    f"`{name}` was computed from results that have since been replaced. Run the cell that computes it "
+                    "again, and the cells after it."
+                )
 
 
-_state: NotebookState | None = None
+@functools.cache
+def _follow(shell: Any) -> NotebookState:
+    state = NotebookState(shell.user_ns)
+    *earlier, running = shell.user_ns["In"]
+    for source in earlier:
+        state.replay_cell(source)
+    state.end_replay()
+    state.start_cell(running)
+
+    def start(info: Any) -> None:
+        request = getattr(shell, "parent_header", {}).get("metadata", {})
+        for deleted in request.get("deletedCells", ()):
+            state.discard(Cell(deleted))
+        # `%%capture` runs its body as a cell without an id, and Colab has a key of its own.
+        cell_id = getattr(info, "cell_id", None) or request.get("cellId") or request.get("colab", {}).get("cell_id")
+        state.start_cell(info.raw_cell, cell_id)
+
+    shell.events.register("pre_run_cell", start)
+    shell.events.register("post_run_cell", lambda result: state.end_cell(bool(result and result.success)))
+    return state
 
 
 def notebook_state() -> NotebookState | None:
-    """This kernel's, or None outside a notebook. The first call catches up on the cells that have run."""
-    global _state
-    if _state is None and (shell := get_ipython()):
-        _state = state = NotebookState(shell.user_ns)
-        *earlier, running = shell.user_ns["In"]
-        for source in earlier:
-            state.start_cell(source)
-            state.end_cell(True)
-        state.start_cell(running)
-        shell.events.register("pre_run_cell", lambda info: state.start_cell(info.raw_cell))
-        shell.events.register("post_run_cell", lambda result: state.end_cell(bool(result and result.success)))
-    return _state
+    """This kernel's state, or None outside a notebook. The first call catches up on the cells that have run."""
+    return _follow(shell) if (shell := get_ipython()) else None

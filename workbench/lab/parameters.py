@@ -2,9 +2,11 @@
 
 import ast
 import difflib
+import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
 from IPython import get_ipython
 
 from workbench.errors import WorkbenchError, one_of, whole_number
@@ -20,6 +22,23 @@ def assignments(source: str) -> dict[str, ast.expr]:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             found |= {target.id: node.value for target in targets if isinstance(target, ast.Name)}
     return found
+
+
+def as_json(value: Any) -> Any:
+    """A copy of a plain value, as a results file holds it. Raises TypeError for any other object."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_json, value), key=repr)
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, range) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(f"{type(value).__name__} is not a plain value")
+    return value
 
 
 def check_names(given: Iterable[str], valid: Collection[str]) -> None:
@@ -58,21 +77,21 @@ def from_text(text: str) -> Any:
     return text
 
 
+def _items(value: Any) -> list[Any]:
+    """Those of a list, of text such as "a,b", or a single one."""
+    if isinstance(value, str):
+        return split_list(value)
+    return list(value) if np.iterable(value) else [value]
+
+
 def name_list(name: str, value: Any, choices: Collection[str]) -> list[str]:
-    """Names among `choices`, from a list or from text such as "a,b"."""
-    items = split_list(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    return [one_of(f"Each of {name}", item, choices) for item in dict.fromkeys(items) or [None]]
+    """Distinct names among `choices`, from a list or from text such as "a,b"."""
+    return list(dict.fromkeys(one_of(f"Each of {name}", item, choices) for item in _items(value) or [None]))
 
 
 def size_list(name: str, value: Any, low: int = 1) -> list[int]:
     """Distinct whole numbers in rising order, from a list, one number, or text such as "1,8,32"."""
-    items = (
-        map(from_text, split_list(value))
-        if isinstance(value, str)
-        else value
-        if isinstance(value, Iterable)
-        else [value]
-    )
+    items = map(from_text, _items(value)) if isinstance(value, str) else _items(value)
     if not (sizes := sorted({whole_number(f"Each of {name}", item, low) for item in items})):
         raise WorkbenchError(f"{name} is empty. Give a list such as 1,8,32.")
     return sizes

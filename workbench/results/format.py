@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import GenericAlias
@@ -29,6 +29,7 @@ STANDARD_CONDITIONS = (
     "generated_tokens",
     "depth",
 )
+JSON_END = "\n ]\n}\n"  # what follows the last row
 SUMMARIES = ("median", "low", "high", "ci_low", "ci_high")
 PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6, "us": 1e6, "ns": 1e9}
 
@@ -155,8 +156,19 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def json_start(results: Results) -> str:
+    """A results file up to its first row. The rows come last, one on each line, so that a file can grow at its end."""
+    content = {"format": FORMAT, **asdict(replace(results, rows=[]))}
+    del content["rows"]
+    return json.dumps(content, indent=1).removesuffix("\n}") + ',\n "rows": ['
+
+
+def row_json(row: Measurement) -> str:
+    return "\n  " + json.dumps(asdict(row))
+
+
 def write_json(path: Path, results: Results) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **asdict(results)}, indent=1) + "\n")
+    write_text(path, json_start(results) + ",".join(map(row_json, results.rows)) + JSON_END)
 
 
 def read_file(path: Path) -> Results:

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,13 +72,21 @@ def from_frame(data: Data) -> list[Measurement]:
     return list(map(_measurement, data.to_dict("records") if data.ndim == 2 else [data.to_dict()]))
 
 
+def samples_of(value: Any) -> list[Any]:
+    """One number, or the numbers of a list or an array. `Measurement` refuses an item that is no number."""
+    if hasattr(value, "__array__"):  # also a column of a frame, or a tensor
+        return np.array(value, object).reshape(-1).tolist()
+    if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
+        return [value]
+    return [number for item in value for number in samples_of(item)]
+
+
 def claimed_ratios(claim: Any) -> list[Measurement]:
     """The rows of a claim that is given as ratio rows, or as one ratio's samples."""
     if "samples" in getattr(claim, "keys", tuple)():  # a frame, or one of its lines
         rows = from_frame(claim)
     else:
-        samples = np.array(claim, object).reshape(-1).tolist()
-        rows = [Measurement(arm="the claim", metric="ratio", unit=RATIO_UNIT, samples=samples)]
+        rows = [Measurement(arm="the claim", metric="ratio", unit=RATIO_UNIT, samples=samples_of(claim))]
     if not rows or any(row.unit != RATIO_UNIT for row in rows):
         raise WorkbenchError("claim must hold ratios: rows that lab.speedup returned, or one ratio for each round.")
     return rows

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.files import FileInUse, announce, write_text
-from workbench.outputs import spare_table
+from workbench.outputs import set_aside, spare_table
 from workbench.results.format import FIELDS, SUMMARIES, Measurement, Results, write_json
 from workbench.results.statistics import interval_of
 
@@ -28,31 +28,41 @@ def _cell(value: Any) -> Any:
     return "'" + value if risky else value
 
 
-def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end: str = "\r\n") -> str:
-    """CSV that is safe to open in a spreadsheet."""
+def csv_line(cells: Iterable[Any], line_end: str = "\r\n") -> str:
+    """One line of CSV that is safe to open in a spreadsheet."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator=line_end)
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(record.get(column)) for column in columns] for record in records)
-    return text.getvalue()
+    csv.writer(text).writerow(map(_cell, cells))
+    return text.getvalue().removesuffix("\r\n") + line_end
+
+
+def csv_text(columns: list[str], records: Iterable[Mapping[str, Any]], line_end: str = "\r\n") -> str:
+    return "".join(csv_line(cells, line_end) for cells in [columns, *(map(own.get, columns) for own in records)])
+
+
+def write_table(path: Path, text: str) -> Path:
+    """Write a CSV file, and return where it went.
+
+    While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing.
+    """
+    spare = spare_table(path)
+    try:
+        write_text(path, CSV_MARK + text)
+    except FileInUse as error:
+        if spare not in _spare_tables:
+            set_aside(spare.parent, [spare.name])
+            announce(f"warning: {error} Until then, the current table is in {spare}.")
+        write_text(spare, CSV_MARK + text)
+        _spare_tables.add(spare)
+        return spare
+    if spare in _spare_tables:
+        with contextlib.suppress(OSError):
+            spare.unlink()
+            _spare_tables.remove(spare)
+    return path
 
 
 def write_csv(path: Path, columns: list[str], records: Iterable[Mapping[str, Any]]) -> None:
-    """While Excel has the file open, the table goes beside it instead, so that the run goes on and loses nothing."""
-    text = CSV_MARK + csv_text(columns, records)
-    spare = spare_table(path)
-    try:
-        write_text(path, text)
-    except FileInUse as error:
-        write_text(spare, text)
-        if spare not in _spare_tables:
-            announce(f"warning: {error} Until then, the current table is in {spare}.")
-        _spare_tables.add(spare)
-    else:
-        if spare in _spare_tables:
-            with contextlib.suppress(OSError):
-                spare.unlink()
-                _spare_tables.remove(spare)
+    write_table(path, csv_text(columns, records))
 
 
 def _column(condition: str, taken: Collection[str]) -> str:
