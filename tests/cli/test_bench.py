@@ -179,3 +179,9 @@ def test_a_script_without_a_main_guard_can_race(tmp_path):
     race = "print(len(lab.race_peers(wb.load('synth:tiny'), 1, 4, 2, [], 1)))"
     (tmp_path / "race.py").write_text(f"import workbench as wb\nfrom workbench import lab\n{race}")
     assert python(tmp_path / "race.py").stdout == "2\n"
+
+
+def test_a_chart_keeps_the_file_that_had_its_name(tmp_path):
+    (tmp_path / "c.svg").write_text("mine")
+    assert main([*TINY, "-p", "4", "-b", "2,4", "--chart", str(tmp_path / "c.svg")]) == 0
+    assert [path.read_text() for path in tmp_path.glob("earlier/*/c.svg")] == ["mine"]

@@ -72,3 +72,10 @@ def test_a_trace_nests_each_operation_in_its_step(engine, tmp_path):
 def test_a_trace_never_replaces_the_model(model):
     with pytest.raises(wb.WorkbenchError, match="would replace"), wb.Engine(model).trace(model.path):
         pass
+
+
+def test_a_trace_keeps_the_file_that_had_its_name(engine, tmp_path):
+    (tmp_path / "step.json").write_text("mine")
+    with engine.trace(tmp_path / "step.json"):
+        engine.decode(1)
+    assert [path.read_text() for path in tmp_path.glob("earlier/*/step.json")] == ["mine"]

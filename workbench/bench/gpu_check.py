@@ -26,7 +26,7 @@ from workbench.files import PACKAGE, announce
 from workbench.measure.machine import describe_machine
 from workbench.measure.turns import MOST_REPEATS
 from workbench.model.formats import DEFAULT_KV_TYPE, Type
-from workbench.outputs import check_inputs_are_safe, new_archive
+from workbench.outputs import replacing
 from workbench.results.format import Measurement, Results, now, write_json
 from workbench.results.recorded import NAME, REHEARSAL, UNFINISHED, marks, summary
 from workbench.signals import exit_status, terminate_as_interrupt
@@ -159,14 +159,7 @@ def _row_text(row: Measurement) -> str:
 
 
 def _output(arguments: argparse.Namespace, folder: Path, card: str) -> Path:
-    """An earlier file is moved, so that a run that breaks off costs no good one."""
-    path = Path(arguments.output or folder / (re.sub(r"\W+", "-", card.lower()).strip("-") + ".json")).expanduser()
-    if path.is_dir():
-        raise WorkbenchError(f"{path} is a folder. Name a file, such as {path / 'card.json'}.")
-    check_inputs_are_safe([path], [arguments.model, *(name for name, _, _ in stamp(arguments.model))])
-    if path.is_file():
-        announce(f"The earlier file is now {path.replace(new_archive(path.parent) / path.name)}.")
-    return path
+    return Path(arguments.output or folder / (re.sub(r"\W+", "-", card.lower()).strip("-") + ".json")).expanduser()
 
 
 def check(arguments: argparse.Namespace, folder: Path = RECORDED, minutes: float = MINUTES) -> int:
@@ -181,20 +174,22 @@ def check(arguments: argparse.Namespace, folder: Path = RECORDED, minutes: float
     device, card = gpu_stages.chosen_card(arguments.device)
     parameters = {name: getattr(arguments, name) for name in SETTINGS}
     results = Results(NAME, now(), parameters, describe_machine() | {"gpu": card})
-    with ExitStack() as stack:
-        pool, _ = start_process(stack)
-        compiling = pool.submit(start_kernels, CPU_KINDS, DEFAULT_KV_TYPE)  # beside the work that is not timed
-        model = load(load(arguments.model).path, "f16")
-        run = _Check(_output(arguments, folder, card), results, start, minutes)
-        run.save()
-        run.run_tests(device)
-        run.run_stages(gpu_stages.small_stages(device))
-        run.say("waiting for the CPU's kernels to compile")
-        compiling.result()
-    sizes = (arguments.prompt_tokens, arguments.generated_tokens, arguments.repeats)
-    run.run_stages(gpu_stages.model_stages(model, device, *sizes))
-    results.machine = describe_machine() | {"gpu": card}  # now it knows the CPU's kernels
-    return 0 if run.finish() else 1
+    path = _output(arguments, folder, card)
+    with replacing([path], inputs=[arguments.model, *(name for name, _, _ in stamp(arguments.model))]):
+        with ExitStack() as stack:
+            pool, _ = start_process(stack)
+            compiling = pool.submit(start_kernels, CPU_KINDS, DEFAULT_KV_TYPE)  # beside the work that is not timed
+            model = load(load(arguments.model).path, "f16")
+            run = _Check(path, results, start, minutes)
+            run.save()
+            run.run_tests(device)
+            run.run_stages(gpu_stages.small_stages(device))
+            run.say("waiting for the CPU's kernels to compile")
+            compiling.result()
+        sizes = (arguments.prompt_tokens, arguments.generated_tokens, arguments.repeats)
+        run.run_stages(gpu_stages.model_stages(model, device, *sizes))
+        results.machine = describe_machine() | {"gpu": card}  # now it knows the CPU's kernels
+        return 0 if run.finish() else 1
 
 
 def add_arguments(parser: argparse.ArgumentParser, folder: Path) -> None:

@@ -24,7 +24,7 @@ from workbench.measure.prompts import prompt_text
 from workbench.measure.turns import MOST_REPEATS
 from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS, kv_type_named
 from workbench.model.model import Model
-from workbench.outputs import check_inputs_are_safe
+from workbench.outputs import replacing
 from workbench.sources.load import load, load_file
 
 LISTS = (
@@ -136,7 +136,6 @@ def _check_chart(arguments: Namespace) -> None:
             "--chart sets the workbench's own settings against each other in one test. "
             "Leave --against out, and give one size: -f FILE, -p 1500, or -n 128."
         )
-    check_inputs_are_safe([arguments.chart], [*arguments.model, arguments.file or ""])
 
 
 def run(arguments: Namespace) -> None:
@@ -150,9 +149,11 @@ def run(arguments: Namespace) -> None:
         if arguments.chart:
             from workbench.cli.bench_chart import draw  # matplotlib is slow to import
 
-            timings = race_settings(planned, repeats)
-            records += [output.record(timing, timing, own.model) for own, timing in zip(planned, timings, strict=True)]
-            announce(draw(planned, timings, arguments.chart))
+            with replacing([arguments.chart], inputs=[*arguments.model, arguments.file]):
+                timings = race_settings(planned, repeats)
+                for own, timing in zip(planned, timings, strict=True):
+                    records.append(output.record(timing, timing, own.model))
+                announce(draw(planned, timings, arguments.chart))
             return
         for own in planned:
             own.model.check_unchanged()  # its workers open the file by name

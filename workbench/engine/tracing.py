@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from workbench.backends.protocol import Forward, Operations
 from workbench.engine.runner import ModelRunner
 from workbench.engine.watching import watched
-from workbench.errors import WorkbenchError, path_of
+from workbench.errors import path_of
 from workbench.files import write_text
 from workbench.model.weights import Weights
-from workbench.outputs import check_inputs_are_safe
+from workbench.outputs import replacing
 
 MATRICES = ("qkv", "attn_out", "gate_up", "down", "router")
 
@@ -85,17 +85,14 @@ def _chrome_event(event: Event) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def trace(runner: ModelRunner, path: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
-    """The file is written even if the block fails."""
-    file = None if path is None else path_of("The trace's file", path)
-    if file and file.is_dir():
-        raise WorkbenchError(f"{file} is a folder. Name a file for the trace, such as step.json.")
-    if file:
-        check_inputs_are_safe([file], [runner.model.path])
+    """Record the block's operations. The file is written even if the block fails."""
+    files = [] if path is None else [path_of("The trace's file", path)]
     recorder = _Recorder(runner.wait)
-    try:
-        with runner._wrapped(lambda inner: functools.partial(recorder.forward, inner)):
-            yield recorder.events
-    finally:
-        recorder.events.sort(key=lambda event: event.start)
-        if file:
-            write_text(file, json.dumps({"traceEvents": list(map(_chrome_event, recorder.events))}))
+    with replacing(files, inputs=[runner.model.path]):
+        try:
+            with runner._wrapped(lambda inner: functools.partial(recorder.forward, inner)):
+                yield recorder.events
+        finally:
+            recorder.events.sort(key=lambda event: event.start)
+            for file in files:
+                write_text(file, json.dumps({"traceEvents": list(map(_chrome_event, recorder.events))}))
