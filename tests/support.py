@@ -17,6 +17,7 @@ import workbench as wb
 from workbench.sources.synth import write_random_model
 
 ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "tests/stored"
 VOCABULARIES = Path(os.environ.get("WORKBENCH_VOCABULARIES", ROOT.parent / "shared" / "vocab"))
 TRACES = Path(os.environ.get("WORKBENCH_TRACES", ROOT.parent / "shared" / "traces"))
 MOST_THREADS = numba.config.NUMBA_NUM_THREADS

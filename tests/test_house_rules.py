@@ -6,7 +6,6 @@ from collections import defaultdict
 import grimp
 
 from tests.support import ROOT
-from workbench.compat import MOVED
 
 SOURCES = {path: list(ast.walk(ast.parse(path.read_bytes()))) for path in sorted(ROOT.glob("workbench/**/*.py"))}
 
@@ -40,18 +39,11 @@ def test_nothing_outside_a_package_touches_its_underscored_names():
     assert not {(user, name) for user, name in ours if user not in owners[name]}
 
 
-def test_no_modules_import_each_other_and_nothing_uses_the_old_paths():
+def test_no_modules_import_each_other():
     graph = grimp.build_graph("workbench", cache_dir=None)
     assert not [
         m for m in graph.modules for o in graph.find_modules_directly_imported_by(m) if graph.chain_exists(o, m)
     ]
-    for nodes in SOURCES.values():
-        for node in (
-            node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench")
-        ):
-            assert node.module in graph.modules and not any(
-                f"{node.module}.{alias.name}".removeprefix("workbench.") in MOVED for alias in node.names
-            )
 
 
 def test_one_assignment_a_line():

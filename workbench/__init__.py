@@ -1,6 +1,5 @@
 """A small, fast LLM engine to learn from and to measure. `docs/api.md` describes these names."""
 
-from workbench import compat as _compat
 from workbench.backends.reference import Reference
 from workbench.cache.cells import Cells
 from workbench.cost.calibration import calibrate
@@ -37,6 +36,5 @@ __all__ = [
     "read_results",
 ]
 
-_compat.install()
 
 _announce_our_warnings()

@@ -48,7 +48,7 @@ def rehearsal(tmp_path_factory):
         (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError({name!r})")
     python(
         "-m",
-        "workbench.measure.gpu_check",  # its name in release 0.1
+        "workbench.bench.gpu_check",
         *FLAGS,
         cwd=folder,
         PYTHONPATH=folder,
@@ -139,7 +139,7 @@ def test_of_the_shipped_files_the_good_are_shown_and_the_marked_are_named(card, 
 
 
 def test_a_file_of_the_first_release_still_shows_what_it_has(tmp_path):
-    path = saved(as_if_on_a_card(read_file(ROOT / "tests/results/gpu-check-0.1.json")), tmp_path)
+    path = saved(as_if_on_a_card(read_file(ROOT / "tests/stored/gpu-check-0.1.json")), tmp_path)
     assert [len(lab.recorded_on_gpus(name, path)[0]) for name in ("modes", "batch size")] == [6, 4]
     with pytest.warns(UserWarning, match="no rows of 'parts'"):
         assert lab.recorded_on_gpus("parts", path) == []

@@ -9,7 +9,7 @@ from tests.hf_models import save_random_model
 from tests.support import ROOT, notebook
 from workbench.cli import main
 
-RELEASED_RUN = ROOT / "tests/released/e5f113d/run"
+RELEASED_RUN = ROOT / "tests/stored/e5f113d/run"
 
 
 @pytest.fixture(scope="module")

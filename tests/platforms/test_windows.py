@@ -21,7 +21,7 @@ from workbench.results.format import read_file
 from workbench.results.tables import write_csv
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows: run scripts/wine.sh")
-MODELS = ROOT / "tests/released/e5f113d/models"
+MODELS = ROOT / "tests/stored/e5f113d/models"
 
 
 def workbench(*arguments):

@@ -8,6 +8,7 @@ import pandas
 import pytest
 
 import workbench as wb
+from tests.support import STORED
 from workbench.results.format import ORIGINS, Chart, Measurement, Results, read_file
 from workbench.results.tables import write_results
 
@@ -59,7 +60,7 @@ def test_an_unreadable_file_is_named(tmp_path, content, cause):
 
 def test_a_file_of_format_1_opens_whole():
     """The file stands for what users have stored. Never rewrite it: a new format gets a migration and a new file."""
-    path = Path(__file__).with_name("format-1.json")
+    path = STORED / "format-1.json"
     stored = json.loads(path.read_text())
     stored["rows"] = [row | {"conditions": {}} for row in stored["rows"]]
     assert {"format": 1, **asdict(read_file(path))} == stored
@@ -70,7 +71,7 @@ def test_a_file_of_format_1_opens_whole():
 
 
 def test_a_file_of_format_2_opens_whole():
-    path = Path(__file__).with_name("format-2.json")
+    path = STORED / "format-2.json"
     assert {"format": 2, **asdict(read_file(path))} == json.loads(path.read_text())
     assert wb.read_results(path)["window"].tolist() == [64, 64]
 

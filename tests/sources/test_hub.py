@@ -160,7 +160,7 @@ def test_a_hybrid_is_refused_on_its_config_alone(hub):
 
 def test_what_an_earlier_release_converted_is_converted_again_or_used_aloud(hub, tmp_path):
     save_random_model(hub.repo("owner/repo"))
-    released = Path(__file__).parents[1] / "released/e5f113d/models/converted.gguf"
+    released = Path(__file__).parents[1] / "stored/e5f113d/models/converted.gguf"
     (tmp_path / "wb/models").mkdir(parents=True)
     cached = Path(shutil.copy(released, tmp_path / "wb/models/owner--repo-f16.gguf"))
     offline = hub.run("-c", LOAD, "owner/repo", HF_HUB_OFFLINE=1)
