@@ -1,17 +1,17 @@
 import json
 import shutil
+from pathlib import Path
 
 import nbformat
 import pytest
 
 import workbench as wb
-from tests.support import ROOT
+from tests.hand_ins import write_notebook
 from workbench.cli import main
+from workbench.outputs import locked
 from workbench.run import copies
 from workbench.run.copies import copy_lessons
-from workbench.run.notebooks import all_lessons, course_pages, read_notebook
-
-RELEASED = sorted(ROOT.glob("tests/released/e5f113d/notebooks/*.ipynb"))
+from workbench.run.notebooks import all_lessons, course_pages, find_lesson, read_notebook
 
 
 def typed(path):
@@ -31,16 +31,21 @@ def test_only_missing_lessons_are_copied(tmp_path):
     assert {path.name for path in tmp_path.glob("[!.]*")} == {path.name for path in [*all_lessons(), *course_pages()]}
 
 
-def test_a_releases_copies_are_refreshed_unless_edited(tmp_path, capsys):
-    edited, ran, stripped, *_ = [shutil.copy(path, tmp_path / path.name) for path in RELEASED]
+def test_a_releases_copies_are_refreshed_unless_edited(tmp_path, monkeypatch, capsys):
+    old = [Path(shutil.copy(path, tmp_path)) for path in all_lessons()[:4]]
+    for path in old:
+        change(path, lambda cell: cell.update(source="older"))
+    released = {path.name: copies.current_versions(path) for path in old}
+    monkeypatch.setattr(copies, "released_versions", lambda: released)
+    edited, ran, stripped, _ = old
     change(edited, lambda cell: cell.update(source=cell.source + "\n# mine"))
     change(ran, lambda cell: cell.outputs.append(nbformat.v4.new_output("stream", text="my output")))
-    stripped.write_text(copies.as_copied(stripped, solutions=False))
+    stripped.write_text(copies.as_copied(stripped, solutions=False), "utf-8")
     mine = edited.read_bytes()
     copy_lessons(tmp_path)
     assert edited.read_bytes() == mine and f"{edited} has your edits, and there is a newer" in capsys.readouterr().err
-    assert stripped.read_text() == copies.as_copied(all_lessons()[2], solutions=False)
-    assert all(typed(tmp_path / path.name) == typed(path) for path in all_lessons()[1:] if path.name != stripped.name)
+    assert stripped.read_text("utf-8") == copies.as_copied(all_lessons()[2], solutions=False)
+    assert all(typed(tmp_path / path.name) == typed(path) for path in all_lessons()[1:4] if path.name != stripped.name)
     assert ["my output" in path.read_text() for path in tmp_path.glob("earlier/*/*")] == [True]
 
 
@@ -58,6 +63,43 @@ def test_a_later_version_refreshes_todays_copies(tmp_path, monkeypatch, capsys):
     assert "newer version" in capsys.readouterr().err
 
 
+def test_an_added_notebook_sets_an_edited_file_aside_and_takes_a_lessons_place(tmp_path):
+    copy_lessons(folder := tmp_path / "lessons")
+    change(copy := folder / all_lessons()[0].name, lambda cell: cell.update(source="mine"))
+    copy_lessons(folder, added=[Path(write_notebook(tmp_path / copy.name, "the_teachers = 1"))])
+    copy_lessons(folder)
+    assert typed(copy) == ["the_teachers = 1"]
+    assert ["mine" in typed(path) for path in folder.glob("earlier/*/*")] == [True]
+
+
+def test_a_folder_is_locked_only_if_there_is_something_to_write(tmp_path):
+    with locked(tmp_path), pytest.raises(wb.WorkbenchError, match="Another run"):
+        copy_lessons(tmp_path)
+    assert not list(tmp_path.iterdir())
+    copy_lessons(tmp_path)
+    with locked(tmp_path):
+        copy_lessons(tmp_path)
+
+
+def test_a_new_notebook_goes_where_the_lab_shows_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", "before"]) == main(["lab", "--copy-only"]) == main(["new", "after"]) == 0
+    assert main(["new", "./here"]) == 0
+    monkeypatch.chdir("lessons")
+    assert main(["new", "inside"]) == 0
+    monkeypatch.chdir(tmp_path)
+    places = [find_lesson(name).parent for name in ("before", "here", "after", "inside")]
+    assert places == [tmp_path, tmp_path, tmp_path / "lessons", tmp_path / "lessons"]
+
+
+def test_in_a_checkout_a_new_notebook_goes_to_the_folder_that_the_lab_will_open(tmp_path, monkeypatch):
+    shutil.copytree(all_lessons()[0].parent / "templates", tmp_path / "notebooks/templates")
+    monkeypatch.setattr(copies, "shipped", lambda name: tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", "idea"]) == 0 and (tmp_path / "lessons/idea.ipynb").exists()
+
+
+@pytest.mark.slow
 def test_a_new_notebook_works_under_run_sweep_and_compare(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "p.txt").write_text("My own prompt, which is short.")

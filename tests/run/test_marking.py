@@ -1,22 +1,21 @@
-import csv
+"""`workbench check` gives the verdicts of Restart and Run All."""
 
+import shutil
+from pathlib import Path
+
+import nbclient
 import nbformat
 import pytest
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
 
-from tests.solutions import exercises, solved
-from tests.support import ROOT, notebook
+from tests.hand_ins import SETUP, contents, marks, statuses, table, tagged, wanting_four, write_notebook
+from tests.solutions import solved
 from workbench.cli import main
-from workbench.lab.cell_code import needed, statements
-from workbench.run import answers
-from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
-
-IMPORT = "from workbench.lab.exercises import check"
-CHECKER = """
-def halves(answer):
-    assert answer(8) == 4, "Half of 8 is 4."
-lab.exercise("gqa_saving", 4, "Count the heads in a group.")
-lab.exercise("half", halves)
-"""
+from workbench.outputs import locked_file
+from workbench.run import markers
+from workbench.run.kernel import kernel_home
+from workbench.run.notebooks import find_lesson, read_notebook
 
 
 @pytest.fixture(autouse=True)
@@ -24,147 +23,196 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def table(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+def run_all(path):
+    """The verdicts that a student sees, from nbclient and without any of our marking."""
+    with kernel_home() as home:
+        manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(home / "kernels")]))
+        client = nbclient.NotebookClient(read_notebook(path), manager)
+        notebook = client.execute(cwd=str(path.parent), cleanup_kc=True)
+    outputs = (output for cell in notebook.cells for output in cell.outputs)
+    verdicts = filter(None, (output.get("metadata", {}).get("workbench_exercise") for output in outputs))
+    return {verdict["name"]: verdict["status"] for verdict in verdicts}
 
 
-def marks(*arguments):
-    assert main(["check", *arguments]) == 0
-    return {(row["notebook"], row["exercise"]): (row["status"], row["problem"]) for row in table("check.csv")}
+def assert_marks(found, expected):
+    """`expected` gives each exercise's status, and a part of its problem."""
+    assert found.keys() == expected.keys()
+    for name, (status, cause) in expected.items():
+        assert found[name][0] == status and cause in found[name][1], (name, found[name])
 
 
-def edited(source, name, change, encoding="utf-8"):
-    for cell in source.cells:
-        cell.source = change(cell.source)
-    with open(name, "w", encoding=encoding) as file:
-        nbformat.write(source, file)
-    return name
+# The cells that lead to `x`, by exercise. It is 4, except where the name says "wrong".
+ANSWERS = {
+    "seeded": ["import numpy as np\nnp.random.seed(0)", "x = int(np.random.randint(1000)) - 680"],
+    "popped": ["sizes = [4, 8]", "largest = sizes.pop()", "x = sizes[-1]"],
+    "popped_wrong": ["sizes = [8, 4]", "least = sizes.pop()", "x = sizes[-1]"],
+    "alias": ["a = [0]\nb = a", "b[0] = 4", "x = a[0]"],
+    "alias_wrong": ["a = [4]\nb = a", "b[0] = 0", "x = a[0]"],
+    "filled": ["d = {}\ndef fill(): d['k'] = 4", "fill()", "x = d['k']"],
+    "through_global": ["x = 0\ndef put():\n    global x\n    x = 4", "put()"],
+    "file": ["x = int(open('data/four.txt').read())"],
+    "module": ["from helper import FOUR as x"],
+    "written": ["%%writefile made.py\nmade = 4", "%run made.py", "x = made"],
+    "magics": ["%%time\nx = 2", "%time x *= 2"],
+    "shell": ["lines = !echo 4\nx = int(lines[0])"],
+    "awaited": ["import asyncio\nx = await asyncio.sleep(0, 4)"],
+    "last_result": ["2 + 2", "x = _"],
+    "own_tag": ["x = 0", tagged("picture", "x = 4")],
+}
 
 
-def test_students_copies_have_hints_but_no_solutions(tmp_path, capsys):
-    (tmp_path / "00_start.ipynb").write_bytes(find_lesson("0").read_bytes())
-    assert main(["lab", str(tmp_path), "--no-solutions", "--copy-only"]) == 0
-    assert "00_start.ipynb was there already, and holds solutions" in capsys.readouterr().err
-    for path in all_lessons()[1:]:
-        text = (tmp_path / path.name).read_text()
-        assert "<summary>Solution" not in text
-        assert text.count("<summary>Hint") == path.read_text().count("<summary>Hint")
+@pytest.mark.slow
+def test_marks_are_those_of_run_all_and_the_students_files_stay_as_they_are():
+    cells = [cell for name, steps in ANSWERS.items() for cell in ["x = None", *steps, f"check({name!r}, x)"]]
+    write_notebook("key.ipynb", SETUP, wanting_four(*ANSWERS))
+    write_notebook("ada/work.ipynb", SETUP, wanting_four(*ANSWERS), *cells)
+    Path("ada/helper.py").write_text("FOUR = 4")
+    Path("ada/data").mkdir()
+    Path("ada/data/four.txt").write_text("4")
+    before = contents("ada")
+
+    found = statuses(marks("ada/work.ipynb", "--key", "key.ipynb")["ada/work.ipynb"])
+    assert contents("ada") == before
+    assert found == {name: "failed" if "wrong" in name else "passed" for name in ANSWERS}
+    assert found == run_all(Path("ada/work.ipynb"))
 
 
-@pytest.mark.parametrize("path", all_lessons()[:-1], ids=lambda path: path.stem)
-def test_marking_a_solved_lesson_loads_no_model_and_measures_nothing(path):
-    cells = [cell.source for cell in solved(path).cells if cell.cell_type == "code"]
-    program = statements(cells)
-    checks = [statement for statement in program if statement.text.startswith("check(")]
-    chosen, undefined = needed(program, checks)
-    assert len(checks) >= 2 and not undefined
-    assert not [own.text for own in chosen if "wb.load(" in own.text or "run." in own.text]
-    for name in answers.calls_in_text("\n".join(cells), "check"):
-        assert answers.judge(name, cells, []) == ("passed", ""), name
+@pytest.mark.slow
+def test_each_failure_has_its_cause_and_costs_no_other_exercise():
+    cases = {
+        "earlier": (["x = 4 / 0", "check('earlier', x)"], "failed", "Cell 2 raised ZeroDivisionError"),
+        "syntax": (["x = (4\ncheck('syntax', x)"], "failed", "syntax error"),
+        "exits": (["import sys\nsys.exit(3)\ncheck('exits', 4)"], "failed", "SystemExit"),
+        "asks": (["check('asks', int(input()))"], "failed", "StdinNotImplementedError"),
+        "endless": (["while True: print(1)\ncheck('endless', 4)"], "failed", "limit of 5 s"),
+        "blank": (["check('blank', None)"], "unsolved", ""),
+        "unreached": (["if False: check('unreached', 4)"], "not run", "never reached"),
+        "deleted": (["# check('deleted', 4)"], "not run", "is missing"),
+        "right_first": (["check('right_first', 4)", "check('right_first', 5)"], "passed", "1 of its 2 checks"),
+        "right_last": (["check('right_last', None)", "check('right_last', 4)"], "passed", ""),
+    }
+    write_notebook("key.ipynb", SETUP, wanting_four(*cases))
+    write_notebook("a.ipynb", SETUP, *(cell for cells, _, _ in cases.values() for cell in cells))
+    found = marks("a.ipynb", "--key", "key.ipynb", "--timeout", "5")["a.ipynb"]
+    assert_marks(found, {name: (status, cause) for name, (_, status, cause) in cases.items()})
 
 
-def test_each_failure_has_its_own_cause_and_costs_no_other_exercise(capsys, tmp_path):
-    released = read_notebook(ROOT / "tests/released/e5f113d/notebooks/01_cpu_split.ipynb")
-    edited(released, "=old.ipynb", lambda source: source.replace("speedup = None", "speedup = 4 / 3.25"))
-    edited(solved(find_lesson("1")), "no_setup.ipynb", lambda source: "" if "lab.Experiment(" in source else source)
-    edited(solved(find_lesson("1")), "no_cell.ipynb", lambda source: "" if '"split_gain"' in source else source)
-    edited(solved(find_lesson("1")), "typo.ipynb", lambda source: source.replace("answer):", "answer)"), "utf-8-sig")
-    notebook("wrong.ipynb", IMPORT, "1 / 0", "check('knee', 16)")
-    endless = "def top_p(*_):\n    while True: pass\ncheck('top_p', top_p)"
-    stale = read_notebook(notebook("hangs.ipynb", IMPORT, "while True: pass\ncheck('answer_time', 2.5)", endless))
-    verdict = {"workbench_exercise": {"name": "top_p", "status": "passed"}}
-    stale.cells[-1].outputs = [nbformat.v4.new_output("display_data", {"text/plain": "Correct."}, metadata=verdict)]
-    stale.cells[-2].source = "import os\ncheck('answer_time', os._exit(1))"
-    stale.cells += map(nbformat.v4.new_code_cell, ["while True: pass", "check('knee', 8)"])
-    nbformat.write(stale, "hangs.ipynb")
-    (tmp_path / "broken.ipynb").write_text("{")
-
-    found = marks("*.ipynb", "--timeout", "10")
-    for key, (status, cause) in {
-        ("'=old.ipynb", "split_gain"): ("passed", ""),
-        ("'=old.ipynb", "split_prefill"): ("unsolved", ""),
-        ("broken.ipynb", ""): ("not run", "cannot be read as a notebook"),
-        ("hangs.ipynb", "answer_time"): ("failed", "crashed Python"),
-        ("hangs.ipynb", "top_p"): ("failed", "limit of 10 s"),
-        ("hangs.ipynb", "knee"): ("passed", ""),
-        ("no_cell.ipynb", "split_gain"): ("not run", "cell, with check"),
-        ("no_cell.ipynb", "score_answer"): ("passed", ""),
-        ("no_setup.ipynb", "score_answer"): ("failed", "setup cell is missing"),
-        ("typo.ipynb", "split_gain"): ("passed", ""),
-        ("typo.ipynb", "score_answer"): ("failed", "syntax error"),
-        ("wrong.ipynb", "knee"): ("failed", "2 FLOPs a row"),
-    }.items():
-        assert found[key][0] == status and cause in found[key][1], (key, found[key])
-    lines = capsys.readouterr().out.splitlines()
-    assert all(sum(path.name in line for line in lines) == 1 for path in tmp_path.glob("*.ipynb"))
-    assert not (tmp_path / "results").exists()
+@pytest.mark.slow
+def test_a_cell_that_takes_the_kernel_with_it_costs_no_other_exercise():
+    deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nwhile True: pass\ncheck('deaf', 4)"
+    write_notebook("key.ipynb", SETUP, wanting_four("before", "crashes", "after", "deaf"))
+    cells = ["x = 4\ncheck('before', x)", "import os\ncheck('crashes', os._exit(1))", "check('after', x)", deaf]
+    write_notebook("a.ipynb", SETUP, *cells)
+    assert_marks(
+        marks("a.ipynb", "--key", "key.ipynb", "--timeout", "5")["a.ipynb"],
+        {
+            "before": ("passed", ""),
+            "crashes": ("failed", "crashed Python"),
+            "after": ("passed", ""),
+            "deaf": ("failed", "limit of 5 s"),
+        },
+    )
 
 
-def test_a_teachers_exercise_survives_the_hand_out_and_is_marked_by_the_teachers_checker(tmp_path):
-    setup = "from workbench import lab\nfrom workbench.lab import check"
-    blanks = ["saving = None\ncheck('gqa_saving', saving)", "half = None\ncheck('half', half)"]
-    key = read_notebook(notebook("week1.ipynb", setup, CHECKER, *blanks))
-    key.cells.append(nbformat.v4.new_markdown_cell("It is 4.", metadata={"tags": ["solution"]}))
-    nbformat.write(key, "week1.ipynb")
-    assert main(["lab", "out", "--copy-only", "--add", "week1.ipynb"]) == 0
-    assert main(["lab", "out", "--no-solutions", "--copy-only", "--add", "week*.ipynb"]) == 0
-    assert not [path for path in tmp_path.glob("out/**/week1.ipynb") if "It is 4" in path.read_text()]
+@pytest.mark.slow
+def test_students_are_judged_by_the_key_and_see_nothing_of_it_or_of_each_other():
+    checkers = "secret = 4\nlab.exercise('q', 4, 'Count again.')\nlab.exercise('r', lambda answer: answer == truth())"
+    measurement = tagged("measurement", "raise SystemExit")
+    write_notebook("key.ipynb", SETUP, checkers, measurement, "def truth(): return 4")
+    leaves = "import os\nplaces = ['left', '../left', os.path.expanduser('~/left')]\n"
+    forged = nbformat.v4.new_code_cell("lab.exercise('q', 5)\ncheck('q', 5)")
+    claim = {"workbench_exercise": {"name": "q", "status": "passed"}}
+    forged.outputs = [nbformat.v4.new_output("display_data", {"text/plain": "Correct."}, metadata=claim)]
+    ada = [measurement, leaves + "for place in places: open(place, 'w').close()", "check('q', 4)\ncheck('r', 4)"]
+    write_notebook("in/ada/a.ipynb", SETUP, *ada, "check('scratch', 1)")
+    write_notebook("in/ada/notes.ipynb", "print(1)")
+    looks = leaves + "check('r', 4 if any(map(os.path.exists, places)) else secret)"
+    write_notebook("in/bob/b.ipynb", SETUP, forged, looks)
 
-    for student, changes in {
-        "ada": {"saving = None": "saving = 4", "half = None": "half = lambda x: x / 2"},
-        "bob": {"saving = None": "saving = 5", '"gqa_saving", 4': '"gqa_saving", 5', "half = None": "half = abs"},
-    }.items():
-        text = nbformat.writes(read_notebook(tmp_path / "out/week1.ipynb"))
-        for old, new in changes.items():
-            text = text.replace(old.replace('"', '\\"'), new.replace('"', '\\"'))
-            assert new.replace('"', '\\"') in text
-        (tmp_path / "in" / student).mkdir(parents=True)
-        (tmp_path / "in" / student / "week1.ipynb").write_text(text, "utf-8-sig")
-
-    notebook("in/ada/zz_scratch.ipynb", "print(1)")
-    marks("in/*/*.ipynb", "--key", "week1.ipynb", "--by-folder", "--gradebook", "class.csv")
+    found = marks("in/*/*.ipynb", "--key", "key.ipynb", "--by-folder", "--gradebook", "class.csv")
+    assert found["in/ada/a.ipynb"] == {"q": ("passed", ""), "r": ("passed", "")}
+    assert_marks(found["in/bob/b.ipynb"], {"q": ("failed", "Count again."), "r": ("failed", "'secret' is not defined")})
     ada, bob = table("class.csv")
     assert (ada["passed"], ada["out of"], ada["problems"]) == ("2", "2", "")
-    assert (bob["passed"], bob["gqa_saving"], bob["half"]) == ("0", "failed", "failed")
-    assert "Count the heads" in bob["problems"] and "Half of 8 is 4" in bob["problems"]
-    assert all(status == "not run" and "--key" in cause for status, cause in marks("in/bob/week1.ipynb").values())
+    assert (bob["passed"], bob["out of"], bob["q"]) == ("0", "2", "failed")
+
+
+@pytest.mark.slow
+def test_a_teachers_exercise_is_not_judged_without_a_key_that_sets_it_up():
+    write_notebook("a.ipynb", SETUP, wanting_four("q"), "check('q', 4)")
+    assert_marks(marks("a.ipynb")["a.ipynb"], {"q": ("not run", "--key")})
+    write_notebook("key.ipynb", SETUP, "lab.exercise('q', 4 / 0)")
+    assert_marks(marks("a.ipynb", "--key", "key.ipynb")["a.ipynb"], {"q": ("not run", "ZeroDivisionError")})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", ["1", "build_4"])
+def test_a_lesson_gets_full_marks_when_solved_and_none_when_blank(lesson):
+    path = find_lesson(lesson)
+    for name, notebook in {"solved.ipynb": solved(path), "blank.ipynb": read_notebook(path)}.items():
+        (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+        parameters.source += "\nmodel = 'synth:tiny'"
+        nbformat.write(notebook, name)
+    found = marks("solved.ipynb", "blank.ipynb")
+    assert len(found["solved.ipynb"]) >= 2
+    assert set(found["solved.ipynb"].values()) == {("passed", "")}
+    assert found["blank.ipynb"] == dict.fromkeys(found["solved.ipynb"], ("unsolved", ""))
+    assert not Path("results").exists() and not Path("my_engine").exists()
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"cells": 3}', '{"cells": [{"cell_type": "code"}]}', "\0", ""])
+def test_an_unreadable_notebook_is_marked_out_of_the_key(text):
+    write_notebook("key.ipynb", SETUP, wanting_four("q", "r"))
+    Path("a.ipynb").write_text(text)
+    found = marks("a.ipynb", "--key", "key.ipynb", "--gradebook", "class.csv")["a.ipynb"]
+    assert_marks(found, dict.fromkeys("qr", ("not run", "a.ipynb")))
+    assert [(line["passed"], line["out of"]) for line in table("class.csv")] == [("0", "2")]
+
+
+def test_without_a_key_a_damaged_lesson_is_marked_out_of_the_lesson():
+    Path("ada.ipynb").write_bytes(find_lesson("3").read_bytes()[:-100])
+    Path("bob-03_cpu_batching.ipynb").write_text("")
+    found = marks("*.ipynb")
+    assert list(map(list, found.values())) == [["knee", "packed_prefill"]] * 2
+
+
+def test_a_folder_is_marked_out_of_every_key():
+    write_notebook("week1.ipynb", SETUP, wanting_four("q", "r"))
+    write_notebook("week2.ipynb", SETUP, wanting_four("s"))
+    write_notebook("in/ada/week1.ipynb", "pass")
+    marks("in/*/*.ipynb", "--key", "week*.ipynb", "--by-folder", "--gradebook", "class.csv")
+    (ada,) = table("class.csv")
+    assert ada["out of"] == "3" and "s: No copy of week2.ipynb" in ada["problems"]
+
+
+def test_two_keys_cannot_add_the_same_exercise(capsys):
+    first, second = (write_notebook(name, SETUP, wanting_four("q")) for name in ("a.ipynb", "b.ipynb"))
+    assert main(["check", first, "--key", first, "--key", second]) == 1
+    assert "both add 'q'" in capsys.readouterr().err
+
+
+def test_earlier_sheets_are_kept_and_a_sheet_in_use_is_refused(capsys):
+    command = ["check", write_notebook("=a.ipynb", "pass"), "--gradebook", "class.csv"]
+    for name in ("check.csv", "class.csv"):
+        Path(name).write_text("corrected by hand")
+    with locked_file(Path("class.csv")):
+        assert main(command) == 1 and "Another run" in capsys.readouterr().err
+    assert main(command) == 0
+    assert [path.read_text() for path in Path().glob("earlier/*/*.csv")] == ["corrected by hand"] * 2
+    assert table("check.csv")[0]["notebook"] == "'=a.ipynb"  # a spreadsheet must not take it for a formula
+
+
+def test_a_folder_that_is_too_large_to_copy_is_named(monkeypatch):
+    monkeypatch.setattr(markers, "MOST_BYTES", 10**5)
+    shutil.copy(find_lesson("3"), "a.ipynb")
+    Path("model.gguf").write_bytes(bytes(10**6))
+    found = marks("a.ipynb")["a.ipynb"]
+    assert_marks(found, dict.fromkeys(["knee", "packed_prefill"], ("not run", "a folder of its own")))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_notebook_with_a_byte_order_mark_is_read(tmp_path, encoding):
-    (tmp_path / "a.ipynb").write_text(find_lesson("1").read_text("utf-8"), encoding, newline="\r\n")
-    assert read_notebook(tmp_path / "a.ipynb") == read_notebook(find_lesson("1"))
-
-
-KERNEL = exercises([find_lesson("build_5")])["build_matmul_order"][1].replace("fastmath", "cache=True, fastmath")
-
-
-@pytest.mark.parametrize(
-    "cells",
-    [
-        ["sizes = [8]", "sizes.mean()", "check('knee', sizes[0])"],
-        ["import numpy as np", "a = np.zeros(1)", "np.copyto(a, 8)", "check('knee', a[0])"],
-        ["rows = [[]]", "for row in rows: row.append(8)", "check('knee', rows[0][0])"],
-        ["from __future__ import annotations", "def f(x: Rows): return x", "check('knee', f(8))"],
-        ["from math import *", "check('knee', sqrt(64))"],
-        ["check(answer=8, name='knee')"],
-        ["def test(): check('knee', 8)\ntest()"],
-        ["%prun -l 5 len('')\nt = %timeit -o 1\ncheck('knee', 8)"],
-        ["import numba\nimport numpy as np", KERNEL],
-    ],
-)
-def test_an_answer_that_passes_in_jupyter_passes_in_marking(cells):
-    (name,) = answers.calls_in_text(cells[-1], "check")
-    assert answers.judge(name, [IMPORT, *cells], []) == ("passed", "")
-
-
-def test_a_syntax_error_in_a_later_version_of_the_answer_is_named():
-    assert "syntax error" in answers.judge("knee", [IMPORT, "knee = None", "knee = (8", "check('knee', knee)"], [])[1]
-
-
-def test_a_teachers_checker_may_use_a_later_helper_and_two_keys_cannot_share_a_name(capsys):
-    key = ["from workbench import lab", "lab.exercise('q1', lambda answer: answer == truth())", "def truth(): return 4"]
-    assert answers.judge("q1", [IMPORT, "check('q1', 4)"], key) == ("passed", "")
-    assert main(["check", notebook("a.ipynb", *key), "--key", "a.ipynb", "--key", notebook("b.ipynb", *key)]) != 0
-    assert "both add 'q1'" in capsys.readouterr().err
+def test_a_notebook_with_a_byte_order_mark_is_read(encoding):
+    text = Path(write_notebook("a.ipynb", "pass")).read_text()
+    Path("b.ipynb").write_text(text, encoding, newline="\r\n")
+    assert read_notebook(Path("b.ipynb")) == read_notebook(Path("a.ipynb"))
+    assert marks("b.ipynb") == {"b.ipynb": {"": ("not run", "It has no exercise.")}}

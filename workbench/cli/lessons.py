@@ -8,12 +8,15 @@ from workbench.errors import WorkbenchError
 
 
 def lab(arguments: Namespace) -> int:
-    from workbench.run.copies import copy_lessons, hand_out
+    from workbench.run.copies import check_added, copy_lessons
+    from workbench.run.handouts import check_hand_out
     from workbench.run.lab import open_lab
 
     own = [Path(name) for name in dict.fromkeys(expanded(arguments.add))]
-    hand_out(own, arguments.folder, not arguments.no_solutions)
-    copy_lessons(arguments.folder, not arguments.no_solutions, skipping=[path.name for path in own])
+    check_added(own, arguments.folder)
+    if arguments.no_solutions:
+        check_hand_out(arguments.folder, own)
+    copy_lessons(arguments.folder, not arguments.no_solutions, own)
     return 0 if arguments.copy_only else open_lab(arguments.folder, arguments.jupyter_options)
 
 
@@ -40,13 +43,15 @@ def add_commands(command: AddCommand) -> None:
     )
     parser.epilog = "Other options go to JupyterLab. Write them with an equals sign: --no-browser --port=8890."
     parser.add_argument("folder", nargs="?", type=Path, default=Path("lessons"), metavar="DIR", help="default: lessons")
-    parser.add_argument("--no-solutions", action="store_true", help="leave the solutions out, for students")
+    parser.add_argument(
+        "--no-solutions", action="store_true", help="make a hand-out: no solution or answer, or else a refusal"
+    )
     parser.add_argument("--add", nargs="+", action="extend", default=[], metavar="NOTEBOOK", help="also copy your own")
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.set_defaults(run=lab, jupyter_options=[])
 
     parser = command("new", "Write a short notebook to start an experiment of your own from.")
-    parser.add_argument("name", metavar="NAME", help="it becomes NAME.ipynb")
+    parser.add_argument("name", metavar="NAME", help="it becomes NAME.ipynb, in lessons/ if the lab's folder is there")
     parser.set_defaults(run=new)
 
     parser = command("run", "Execute lessons with papermill, and write their results, charts and an index.html.")

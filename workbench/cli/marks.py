@@ -7,44 +7,48 @@ from pathlib import Path
 from workbench.cli.options import AddCommand, expanded, print_table
 from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce
-from workbench.outputs import check_inputs_are_safe
+from workbench.outputs import replacing
 
 DEFAULT_SECONDS = 30
 TOTALS = ["student", "passed", "out of"]
 
 
-def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+def _check_outputs(outputs: list[Path]) -> None:
     for output in (output for output in outputs if output.suffix.lower() == ".ipynb"):  # as from `-o in/*.ipynb`
         raise WorkbenchError(f"-o would replace the notebook {output}. Name a file for the marks: -o marks.csv")
     if len({output.resolve() for output in outputs}) < len(outputs):
         raise WorkbenchError("-o and --gradebook name the same file. Give each its own.")
-    check_inputs_are_safe(outputs, inputs)
 
 
 def check(arguments: Namespace) -> None:
     from workbench.results.tables import write_csv
-    from workbench.run.markers import Markers
+    from workbench.run.marking import Mark, Marking, gradebook, read_keys
 
     timeout = real_number("--timeout", arguments.timeout, 1, 10**6)
     paths = [Path(name) for name in dict.fromkeys(expanded(arguments.notebooks))]
     key_paths = [Path(name) for name in expanded(arguments.key)]
     outputs = [path for path in (arguments.output, arguments.gradebook) if path]
-    _check_outputs(outputs, paths + key_paths)
+    _check_outputs(outputs)
     if not any(path.is_file() for path in paths):
         raise WorkbenchError(f"There is no notebook file {paths[0]}. Name files such as handed-in/*.ipynb.")
-    with Markers(len(paths)) as markers:
-        from workbench.run.marking import Mark, gradebook, mark, read_keys  # takes seconds, while a marker starts
-
-        keys = read_keys(key_paths)
-        marks: list[Mark] = []
-        for path in paths:
+    keys = read_keys(key_paths)
+    marking = Marking(paths, timeout, keys)
+    marks: list[Mark] = []
+    with replacing(outputs, inputs=paths + key_paths):
+        for done, path in enumerate(paths):
             announce(f"Marking {path}")
-            marks += mark(path, timeout, keys, markers)
+            try:
+                marks += marking.mark(path)
+            except (KeyboardInterrupt, WorkbenchError):
+                if done:
+                    announce(f"{arguments.output} has the marks of the first {done} of {len(paths)} notebooks.")
+                raise
             write_csv(arguments.output, ["notebook", "exercise", "status", "problem"], map(asdict, marks))
-    students = gradebook(marks, arguments.by_folder)
-    if arguments.gradebook:
-        columns = list(dict.fromkeys([*TOTALS, *(own.exercise for own in marks if own.exercise), "problems"]))
-        write_csv(arguments.gradebook, columns, (dict.fromkeys(columns, "") | line for line in students))
+        students = gradebook(marks, arguments.by_folder, keys)
+        if arguments.gradebook:
+            exercises = [name for line in students for name in line if name != "problems"]
+            columns = list(dict.fromkeys([*TOTALS, *exercises, "problems"]))
+            write_csv(arguments.gradebook, columns, (dict.fromkeys(columns, "") | line for line in students))
     shown = [*TOTALS, "problems"]
     print_table([shown, *([str(line[name]) for name in shown] for line in students)])
     announce(f"Wrote {' and '.join(map(str, outputs))}.")

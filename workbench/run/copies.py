@@ -4,93 +4,42 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
 from workbench.errors import WorkbenchError
-from workbench.files import announce, file_name, move, read_text, shipped, write_text
-from workbench.outputs import check_inputs_are_safe, new_archive
-from workbench.run.notebooks import all_lessons, course_pages, read_notebook
+from workbench.files import announce, file_name, read_text, shipped, write_text
+from workbench.outputs import check_inputs_are_safe, locked, replacing, set_aside
+from workbench.run.notebooks import LESSONS_FOLDER, all_lessons, course_pages, read_notebook
 
 COPIED = ".workbench-copies.json"  # for each copy, what it was when it was made
+ADDED = "--add "  # in that record, it stands before the name of a teacher's own notebook
 TEMPLATE_NAME = "my_experiment"
 
 Fingerprints = dict[str, bool]  # of one file's versions, each with whether it holds the solutions
 
 
 def _is_solution(cell: Any) -> bool:
-    return "solution" in cell.metadata.get("tags", [])
+    """A folded solution is known also if it has lost its tag, as when its text was pasted into a new cell."""
+    tags = {tag.lower() for tag in cell["metadata"].get("tags", [])}
+    is_folded = cell["cell_type"] == "markdown" and "<summary>Solution" in "".join(cell["source"])
+    return is_folded or bool(tags & {"solution", "solutions"})
 
 
 def as_copied(path: Path, solutions: bool) -> str:
+    """The text of a shipped lesson or page, as a reader gets it."""
     if solutions or path.suffix != ".ipynb":
         return path.read_text("utf-8")
-    notebook = read_notebook(path)
-    notebook.cells = [cell for cell in notebook.cells if not _is_solution(cell)]
-    return nbformat.writes(notebook) + "\n"
+    notebook = json.loads(path.read_bytes())
+    notebook["cells"] = [cell for cell in notebook["cells"] if not _is_solution(cell)]
+    return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
 
 
-def fingerprint(text: str) -> str:
-    """Changes with what a reader types. Running a notebook and saving it leaves it as it is."""
-    try:
-        typed = [(cell.cell_type, cell.source) for cell in nbformat.reads(text, as_version=4).cells if cell.source]
-    except Exception:  # a page, or a damaged notebook; nbformat has no common base for its errors
-        typed = [("text", text)]
-    return hashlib.sha256(json.dumps(typed).encode()).hexdigest()[:16]
-
-
-def _read_record(path: Path) -> dict[str, Fingerprints]:
-    try:
-        return {name: dict(own) for name, own in json.loads(path.read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
-        return {}
-
-
-def _refresh(lesson: Path, copy: Path, made_from: Fingerprints, released: Fingerprints) -> Fingerprints:
-    """Bring an unedited copy up to date. Returns what it is now made from."""
-    current = {fingerprint(as_copied(lesson, solutions)): solutions for solutions in (False, True)}
-    try:
-        own = fingerprint(read_text(str(copy)))
-    except WorkbenchError:
-        own = ""
-    if own in current:
-        return {own: current[own]}
-    if (solutions := (released | made_from).get(own)) is None:
-        if not current.keys() & made_from.keys():
-            announce(f"{copy} has your edits, and there is a newer version. Rename your copy to get that too.")
-        return made_from
-    text = as_copied(lesson, solutions)
-    has_outputs = copy.suffix == ".ipynb" and any(cell.get("outputs") for cell in read_notebook(copy).cells)
-    note = ""
-    if has_outputs:
-        move(copy, kept := new_archive(copy.parent) / copy.name)
-        note = f" The one with your outputs is now {kept}."
-    write_text(copy, text)
-    announce(f"Updated {copy}.{note}")
-    return {fingerprint(text): solutions}
-
-
-def copy_lessons(folder: Path, solutions: bool = True, skipping: Collection[str] = ()) -> None:
-    """Copy the lessons and pages that `folder` lacks, and refresh those that nobody has edited."""
-    record = _read_record(folder / COPIED)
-    before = dict(record)
-    released = _read_record(shipped("data") / "released-lessons.json")  # copies of these came without a record
-    for lesson in (path for path in [*course_pages(), *all_lessons()] if path.name not in skipping):
-        copy = folder / lesson.name
-        if not os.path.lexists(copy):
-            write_text(copy, text := as_copied(lesson, solutions))
-            record[lesson.name] = {fingerprint(text): solutions}
-            continue
-        record[lesson.name] = _refresh(lesson, copy, record.get(lesson.name, {}), released.get(lesson.name, {}))
-        if not solutions and copy.is_file() and b"<summary>Solution" in copy.read_bytes():
-            announce(f"warning: {copy} was there already, and holds solutions. Delete it to get a copy without.")
-    if record != before:
-        write_text(folder / COPIED, json.dumps(record, indent=1))
-
-
-def _without_outputs(path: Path, solutions: bool) -> str:
+def as_added(path: Path, solutions: bool) -> str:
+    """The text of a teacher's own notebook, as a reader gets it: without outputs."""
     notebook = read_notebook(path)
     notebook.metadata.pop("widgets", None)
     notebook.cells = [cell for cell in notebook.cells if solutions or not _is_solution(cell)]
@@ -100,30 +49,129 @@ def _without_outputs(path: Path, solutions: bool) -> str:
     return nbformat.writes(notebook) + "\n"
 
 
-def hand_out(notebooks: Sequence[Path], folder: Path, solutions: bool = True) -> None:
-    """Copy a teacher's own notebooks, without their outputs. A file that one would replace goes to `earlier/`."""
-    if len({path.name for path in notebooks}) < len(notebooks):
+def fingerprint(text: str) -> str:
+    """Changes with what a reader types. Running a notebook and saving it leaves it as it is."""
+    try:
+        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(text)["cells"]]
+        typed = [(kind, source) for kind, source in cells if source]
+    except (ValueError, KeyError, TypeError, RecursionError):  # a page, or a damaged notebook
+        typed = [("text", text)]
+    return hashlib.sha256(json.dumps(typed).encode()).hexdigest()[:16]
+
+
+def read_copy(path: Path) -> tuple[str, bool]:
+    """A file's fingerprint, which is "" if it is no text, and whether it is a notebook with outputs."""
+    try:
+        text = read_text(str(path))
+    except WorkbenchError:
+        return "", False
+    try:
+        return fingerprint(text), any(cell.get("outputs") for cell in json.loads(text)["cells"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return fingerprint(text), False
+
+
+def read_record(path: Path) -> dict[str, Fingerprints]:
+    try:
+        return {name: dict(own) for name, own in json.loads(path.read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def released_versions() -> dict[str, Fingerprints]:
+    """The lessons and pages of earlier releases, for copies that have no record beside them."""
+    return read_record(shipped("data") / "released-lessons.json")
+
+
+def current_versions(lesson: Path) -> Fingerprints:
+    """With and without solutions. A file that has none to drop has one version, which counts as without."""
+    return {fingerprint(as_copied(lesson, solutions)): solutions for solutions in (True, False)}
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """A file to write. If the file that it replaces holds anything of the reader's, that one is set aside."""
+
+    text: str
+    has_solutions: bool
+    sets_aside: bool = False
+
+
+def _refreshed(lesson: Path, copy: Path, made_from: Fingerprints, solutions: bool) -> _Copy | None:
+    """What an unedited copy should now be, and None for an edited one. A copy without solutions stays so."""
+    current = current_versions(lesson)
+    found, has_outputs = read_copy(copy)
+    if (has_solutions := (released_versions().get(lesson.name, {}) | current | made_from).get(found)) is None:
+        if not current.keys() & made_from.keys():
+            announce(f"{copy} has your edits, and there is a newer version. Rename your copy to get that too.")
+        return None
+    return _Copy(as_copied(lesson, solutions and has_solutions), solutions and has_solutions, has_outputs)
+
+
+def _added(notebook: Path, copy: Path, solutions: bool) -> _Copy:
+    """In a hand-out, the file that it replaces is known to be an unedited copy, whose solutions must not be kept."""
+    texts = [as_added(notebook, kept) for kept in (False, True)]
+    found, has_outputs = read_copy(copy)
+    return _Copy(texts[solutions], solutions, solutions and (has_outputs or found not in map(fingerprint, texts)))
+
+
+def check_added(notebooks: Sequence[Path], folder: Path) -> None:
+    """Refuse a teacher's own notebooks before anything is written."""
+    if len({path.name.casefold() for path in notebooks}) < len(notebooks):
         raise WorkbenchError("Two of the notebooks have the same file name. Rename one.")
     check_inputs_are_safe([folder / path.name for path in notebooks], notebooks)
-    versions = {path.name: [_without_outputs(path, kept) for kept in (False, True)] for path in notebooks}
-    for name, own in versions.items():
-        copy = folder / name
-        if copy.exists() and (old := read_text(str(copy))) not in own:
-            move(copy, kept := new_archive(folder) / name)
-            warning = " It holds solutions: do not hand it out." * (not solutions and '"solution"' in old)
-            announce(f"The earlier {name} is now {kept}.{warning}")
-        text = own[solutions]
-        write_text(copy, text)
+    for path in notebooks:
+        read_notebook(path)
+
+
+def copy_lessons(folder: Path, solutions: bool = True, added: Collection[Path] = ()) -> None:
+    """Copy the lessons and pages that `folder` lacks, refresh those that nobody has edited, and copy `added`."""
+    record = read_record(folder / COPIED)
+    before = dict(record)
+    to_write = {notebook.name: _added(notebook, folder / notebook.name, solutions) for notebook in added}
+    record |= {ADDED + name: {fingerprint(new.text): new.has_solutions} for name, new in to_write.items()}
+    updated = []
+    for lesson in (lesson for lesson in [*course_pages(), *all_lessons()] if lesson.name not in to_write):
+        copy = folder / lesson.name
+        found = read_copy(copy)[0]
+        new: _Copy | None = _Copy(as_copied(lesson, solutions), solutions)
+        if found in record.get(ADDED + lesson.name, {}):  # the teacher's version takes the lesson's place
+            continue
+        if os.path.lexists(copy):
+            new = _refreshed(lesson, copy, record.get(lesson.name, {}), solutions)
+        if new:
+            record[lesson.name] = {fingerprint(new.text): new.has_solutions}
+            if fingerprint(new.text) != found:
+                to_write[lesson.name] = new
+                updated += [lesson.name] if found else []
+    if to_write or record != before:  # a folder that is up to date may be read-only
+        with locked(folder):
+            set_aside(folder, [name for name, new in to_write.items() if new.sets_aside], added)
+            for name, new in to_write.items():
+                write_text(folder / name, new.text)
+            write_text(folder / COPIED, json.dumps(record, indent=1))
+    if updated:
+        announce(f"Updated in {folder}: {', '.join(updated)}.")
+
+
+def _lab_folder() -> Path:
+    """Where a notebook must be for the lab to show it, if that lab was or will be started from here."""
+    is_checkout = Path.cwd().resolve() == shipped("notebooks").parent
+    has_lab_below = is_checkout or (LESSONS_FOLDER / COPIED).exists()
+    return LESSONS_FOLDER if has_lab_below and not Path(COPIED).exists() else Path()
 
 
 def new_notebook(name: str) -> Path:
-    """Write the template as `name`.ipynb."""
+    """Write the template as `name`.ipynb. A name without a folder goes where `workbench lab` shows it."""
     path = Path(name.removesuffix(".ipynb") + ".ipynb").expanduser()
     stem = file_name("An experiment's name", path.name.removesuffix(".ipynb"))
+    if not os.path.dirname(name) and not os.path.lexists(path):
+        path = _lab_folder() / path
     if os.path.lexists(path):
         raise WorkbenchError(f"{path} is there already. Choose another name.")
     notebook = read_notebook(shipped("notebooks") / "templates" / "experiment.ipynb")
     for cell in notebook.cells:
         cell.source = cell.source.replace(TEMPLATE_NAME, stem)  # `file_name` allows no quote or backslash
-    write_text(path, nbformat.writes(notebook) + "\n")
+    with replacing([path]):
+        write_text(path, nbformat.writes(notebook) + "\n")
     return path

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,11 +38,16 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> int:
     command.append(f"--FileContentsManager.pre_save_hook={__name__}.{without_live_controls.__name__}")
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in jupyter_options:
         command.append("--allow-root")  # in a container there is often no other user
+    if sys.platform != "win32":  # Jupyter may otherwise start a login shell, whose profile sets the PATH anew
+        terminal = {"shell_command": [os.environ.get("SHELL") or "sh"]}
+        command.append(f"--ServerApp.terminado_settings={terminal!r}")
     with kernel_home() as home:
         write_text(home / "settings" / "overrides.json", json.dumps(SETTINGS))
         command.append(f"--LabApp.app_settings_dir={home / 'settings'}")
         environment = child_environment()
         environment["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(home), environment.get("JUPYTER_PATH")]))
+        # `make lab` activates no environment, and terminals and `!workbench` must find the command all the same.
+        environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), environment.get("PATH", os.defpath)])
         with subprocess.Popen([*command, *jupyter_options], env=environment) as server:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to Jupyter too, which asks first
             for number in TERMINATING:

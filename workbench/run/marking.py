@@ -1,39 +1,24 @@
 """`workbench check`: judge the exercises of handed-in notebooks. This executes the students' code."""
 
-import functools
-import json
-from collections.abc import Sequence
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+import os
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.files import read_text
-from workbench.run import answers
-from workbench.run.markers import Markers, let_end
-from workbench.run.notebooks import all_lessons
-
-Cells = list[str]  # the sources of a notebook's code cells
-STATUSES = ["passed", "failed", "unsolved", "not run"]  # the best first
-
-# Copies of the first release's lessons, which import `workbench.teach`, have these exercises.
-FIRST_RELEASE = {
-    "00_start": ["answer_time", "greedy_loop"],
-    "01_cpu_split": ["split_gain", "split_prefill"],
-    "02_gpu_split": ["launch_limit", "honest_timer"],
-    "03_cpu_batching": ["knee", "chunked_prefill"],
-    "04_gpu_batching": ["padding_share", "offset_mask"],
-    "05_four_phases": ["amdahl", "end_to_end"],
-    "06_kv_cache": ["cache_size", "drop_and_shift"],
-    "07_kv_index": ["scan_gain", "index_lookup"],
-    "08_soak": ["depth_share", "drift"],
-    "09_model_zoo": ["tied_share", "quantise_block"],
-    "10_roofline": ["decode_roof", "roofline"],
-    "11_continuous_batching": ["chunk_for_gap", "shortest_first"],
-    "12_prefix_sharing": ["shared_cells", "reusable_length"],
-    "13_speculation": ["tokens_per_step", "accepted_tokens"],
-}
+from workbench.run.marked_cells import (
+    Cell,
+    code_cells,
+    exercises_in,
+    lesson_cells,
+    measurements,
+    salvaged_cells,
+    to_run,
+    up_to_last_check,
+)
+from workbench.run.markers import Folder, files_beside
+from workbench.run.verdicts import STATUSES, Program, judge
 
 
 @dataclass(frozen=True)
@@ -44,84 +29,115 @@ class Mark:
     problem: str
 
 
-def _code(path: Path) -> Cells:
-    """Without nbformat: it takes seconds to import, and refuses a notebook for a flaw in its outputs."""
-    text = read_text(str(path))
-    try:
-        return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise WorkbenchError(f"{path} cannot be read as a notebook: {type(error).__name__}: {error}") from error
+@dataclass(frozen=True)
+class Key:
+    """A teacher's own notebook."""
+
+    path: Path
+    cells: list[Cell]
+
+    @property
+    def added(self) -> list[str]:
+        """The exercises whose checkers it holds."""
+        return exercises_in(self.cells, "exercise")
+
+    @property
+    def exercises(self) -> list[str]:
+        return list(dict.fromkeys([*exercises_in(self.cells), *self.added]))
 
 
-def _named(cells: Cells, *functions: str) -> list[str]:
-    names = (name for function in functions for source in cells for name in answers.calls_in_text(source, function))
-    return list(dict.fromkeys(names))
-
-
-def read_keys(paths: Sequence[Path]) -> list[Cells]:
-    """A teacher's own notebooks."""
-    keys = {path: _code(path) for path in paths}
+def read_keys(paths: Sequence[Path]) -> list[Key]:
+    keys = [Key(path, code_cells(path)) for path in dict.fromkeys(paths)]
     adders: dict[str, Path] = {}
-    for path, cells in keys.items():
-        if not _named(cells, "check", "exercise"):
-            raise WorkbenchError(f"The key {path} has no exercise. Name the notebook that you handed out.")
-        for name in _named(cells, "exercise"):
-            if adders.setdefault(name, path) != path:
-                raise WorkbenchError(f"The keys {adders[name]} and {path} both add {name!r}. Mark with one at a time.")
-    return list(keys.values())
+    for key in keys:
+        if not key.exercises:
+            raise WorkbenchError(f"The key {key.path} has no exercise. Name the notebook that you handed out.")
+        for name in key.added:
+            if adders.setdefault(name, key.path) != key.path:
+                raise WorkbenchError(
+                    f"The keys {adders[name]} and {key.path} both add {name!r}. Mark with one at a time."
+                )
+    return keys
 
 
-@functools.cache
-def _lessons() -> dict[str, list[str]]:
-    return {path.stem: _named(_code(path), "check") for path in all_lessons()}
+def _expected(path: Path, cells: Sequence[Cell], keys: Sequence[Key]) -> list[str]:
+    """All the exercises of the notebook that this one came from, so that deleting one does not hide it.
+
+    That notebook is a key or else a lesson. The exercises that `cells` check tell which, or else the file's name does.
+    """
+    checked = exercises_in(cells)
+    lessons = {stem: exercises_in(own) for stem, own in lesson_cells().items()}
+    code = "\n".join(cell.code for cell in cells)
+
+    def is_named_after(stem: str) -> bool:
+        return bool(re.search(rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])", path.stem))
+
+    from_keys = [key for key in keys if set(checked) & set(key.exercises)]
+    from_keys = from_keys or [key for key in keys if is_named_after(key.path.stem)]
+    from_lessons = [own for stem, own in lessons.items() if f'Experiment("{stem}"' in code]
+    from_lessons = from_lessons or [own for own in lessons.values() if set(checked) & set(own)]
+    from_lessons = from_lessons or [own for stem, own in lessons.items() if is_named_after(stem)]
+    if from_keys:
+        sources = [key.exercises for key in from_keys]
+    elif keys:
+        sources = from_lessons or [key.exercises for key in keys]
+    else:  # an exercise that no lesson has is listed too, since its key may have been forgotten
+        sources = [*from_lessons, checked]
+    return list(dict.fromkeys(name for own in sources for name in own))
 
 
-def _expected(cells: Cells, keys: Sequence[Cells]) -> list[str]:
-    """All the exercises of the notebook that this one came from, so that deleting one does not hide it."""
-    named = _named(cells, "check")
-    code = "\n".join(cells)
-    set_by_keys = [_named(key, "check", "exercise") for key in keys]
-    lessons = FIRST_RELEASE if "workbench.teach" in code else _lessons()
-    sources = [own for own in set_by_keys if set(named) & set(own)]
-    sources = sources or [own for stem, own in lessons.items() if set(named) & set(own) or f'"{stem}"' in code]
-    return list(dict.fromkeys(name for own in [*(sources or set_by_keys), named] for name in own))
+class Marking:
+    """Marks the notebooks `hand_ins`. Each exercise has `timeout` seconds. Saved outputs count for nothing."""
+
+    def __init__(self, hand_ins: Collection[Path], timeout: float, keys: Sequence[Key] = ()) -> None:
+        self._timeout = timeout
+        self._keys = keys
+        self._measurements = measurements(key.cells for key in keys)
+        self._notebooks = {Path(os.path.abspath(path)) for path in [*hand_ins, *(key.path for key in keys)]}
+        self._folders = {path.parent for path in self._notebooks}
+        self._key_programs = {key.path: self._key_program(key) for key in keys if key.added}
+
+    def _program(self, path: Path, cells: Sequence[Cell], folders: set[Path]) -> Program:
+        """The `folders` of other students stay out of the copy. So do the other notebooks, unless a cell names one."""
+        code = "\n".join(cell.code for cell in cells)
+        others = folders | {notebook for notebook in self._notebooks if notebook.stem not in code}
+        return Program(to_run(cells, self._measurements), Folder(path.parent, files_beside(path, others)))
+
+    def _key_program(self, key: Key) -> Program:
+        """A checker may use a helper from a later cell, if that comes before the key's own check."""
+        checks_all = set(key.added) <= set(exercises_in(key.cells))
+        of_class = {folder for path in self._notebooks for folder in path.parents}
+        return self._program(key.path, up_to_last_check(key.cells) if checks_all else key.cells, of_class)
+
+    def mark(self, path: Path, cells: Sequence[Cell] | None = None) -> list[Mark]:
+        """A mark for each exercise. `cells` stand in for those of the file."""
+        try:
+            cells = code_cells(path) if cells is None else cells
+            program = self._program(path, up_to_last_check(cells), self._folders)
+        except WorkbenchError as error:
+            names = _expected(path, cells or salvaged_cells(path), self._keys) or [""]
+            return [Mark(str(path), name, "not run", str(error)) for name in names]
+        if not (names := _expected(path, cells, self._keys)):
+            return [Mark(str(path), "", "not run", "It has no exercise.")]
+        keys = [self._key_programs[key.path] for key in self._keys if set(key.added) & set(names)]
+        verdicts = judge(names, program, keys, self._timeout, self._measurements)
+        return [Mark(str(path), name, *verdicts[name]) for name in names]
 
 
-def mark(path: Path, timeout: float, keys: Sequence[Cells] = (), markers: Markers | None = None) -> list[Mark]:
-    """Each exercise has `timeout` seconds. Saved outputs count for nothing."""
-    try:
-        cells = _code(path)
-    except WorkbenchError as error:
-        return [Mark(str(path), "", "not run", str(error))]
-    marks = []
-    with ExitStack() as stack:
-        pool = None
-        for name in _expected(cells, keys):
-            pool = pool or (markers or Markers()).take(stack)
-            key = next((key for key in keys if name in _named(key, "exercise")), [])
-            try:
-                status, problem = pool.submit(answers.judge, name, cells, key).result(timeout)
-            except (TimeoutError, BrokenProcessPool) as error:
-                status = "failed"
-                is_slow = isinstance(error, TimeoutError)
-                problem = f"It ran past its limit of {timeout:g} s." if is_slow else "It crashed Python."
-                stack.close()
-                pool = None
-            marks.append(Mark(str(path), name, status, problem))
-        if pool:
-            let_end(pool)
-    return marks or [Mark(str(path), "", "not run", "It has no exercise.")]
-
-
-def gradebook(marks: Sequence[Mark], by_folder: bool = False) -> list[dict[str, object]]:
-    """A line for each student, who is a notebook or the folder that holds it."""
+def gradebook(marks: Sequence[Mark], by_folder: bool = False, keys: Sequence[Key] = ()) -> list[dict[str, object]]:
+    """A line for each student, who is a notebook or the folder that holds it. A folder is marked out of all keys."""
     students: dict[str, list[Mark]] = {}
     for own in marks:
         students.setdefault(str(Path(own.notebook).parent) if by_folder else own.notebook, []).append(own)
+    owed = [
+        Mark("", name, "not run", f"No copy of {key.path.name} was handed in.")
+        for key in (keys if by_folder else [])
+        for name in key.exercises
+    ]
     lines = []
     for student, theirs in students.items():
         best: dict[str, Mark] = {}  # a folder may hold copies and scratch notebooks too
-        for own in theirs:
+        for own in [*theirs, *owed]:
             name = own.exercise or Path(own.notebook).name
             best[name] = min(best.get(name, own), own, key=lambda one: STATUSES.index(one.status))
         statuses = {name: own.status for name, own in best.items() if own.exercise}

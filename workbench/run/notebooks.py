@@ -11,6 +11,7 @@ from workbench.lab.parameters import assignments, check_names, from_text, split_
 from workbench.measure.turns import MOST_REPEATS
 
 TRACK = "build"
+LESSONS_FOLDER = Path("lessons")  # where `workbench lab` keeps the reader's notebooks by default
 
 
 def all_lessons() -> list[Path]:
@@ -38,8 +39,9 @@ def find_lesson(name: str) -> Path:
             topic = ""
         if name.removesuffix(".ipynb") in (path.stem, topic or path.stem) or name.zfill(2) == number:
             return path
-    if Path(f"{name}.ipynb").is_file():
-        return Path(f"{name}.ipynb").resolve()
+    for folder in (Path(), LESSONS_FOLDER):  # `workbench new` writes to either
+        if (own := folder / f"{name.removesuffix('.ipynb')}.ipynb").is_file():
+            return own.resolve()
     names = ", ".join(path.stem for path in all_lessons())
     raise WorkbenchError(f"There is no lesson or notebook file {name!r}. The lessons: {names}.")
 

@@ -38,11 +38,16 @@ def _without_checker(name: str) -> str:
     )
 
 
+def judge_answer(name: str, answer: Any) -> tuple[str, str]:
+    """(status, message). `workbench check` puts its own function here, which uses the teacher's checkers."""
+    checker = EXERCISES.get(name) or ADDED.get(name)
+    return verdict(checker, answer) if checker else ("not run", _without_checker(name))
+
+
 def check(name: str, answer: Any) -> None:
     """Say whether `answer` is right, and if not, why. It never raises, so Run All goes on."""
     name = str(name)
-    checker = EXERCISES.get(name) or ADDED.get(name)
-    status, message = verdict(checker, answer) if checker else ("not run", _without_checker(name))
+    status, message = judge_answer(name, answer)
     if name in PARTS:
         part = PARTS[name]
         saved = mine.adopt(part, answer, status == "passed", lambda copy: verdict(CHECKERS[part], copy)[0] == "passed")
