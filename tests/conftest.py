@@ -15,7 +15,7 @@ EXPECTED_SKIPS = re.compile(
     r"|needs a newer llama\.cpp than conda"
 )
 # These take minutes. When two files run at a time, they go first, so that both workers end together.
-SLOW_FILES = ("lessons", "colab", "targets", "released", "browser", "building", "sweep", "triton", "gpu_check")
+SLOW_FILES = ("course", "colab", "targets", "browser", "sweep", "triton", "gpu_check")
 
 
 def pytest_collection_modifyitems(items):
@@ -25,6 +25,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_addoption(parser):
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
+    parser.addoption("--all-on-colab", action="store_true", help="run every notebook on Colab's versions, not a sample")
 
 
 def _fail_if_unexpected(report, config):

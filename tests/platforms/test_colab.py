@@ -13,11 +13,13 @@ from tests.solutions import solved
 from tests.support import ROOT, python
 from workbench.lab.views import TINTS
 from workbench.results.format import read_file
-from workbench.run.notebooks import all_lessons, find_lesson
+from workbench.run.notebooks import all_lessons, find_lesson, find_lessons
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PINS = Path(__file__).with_name("colab.txt")
+# Between them, these use pandas, each kind of control, both backends, the checkers and the track.
+SAMPLE = ["02", "06", "16", "build_3"]
 OUR_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
@@ -69,7 +71,12 @@ def test_installing_replaces_none_of_colabs_packages(colab):
     assert {line for line in PINS.read_text().splitlines() if "==" in line} <= set(installed)
 
 
-@pytest.mark.parametrize("path", all_lessons(), ids=lambda path: path.stem)
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        paths = all_lessons() if metafunc.config.getoption("all_on_colab") else find_lessons(SAMPLE)
+        metafunc.parametrize("path", paths, ids=lambda path: path.stem)
+
+
 def test_a_lesson_runs_and_its_controls_answer(colab, tmp_path, path):
     with front_end(colab, tmp_path) as page:
         for source in code(path):

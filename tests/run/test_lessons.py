@@ -1,30 +1,21 @@
-"""The real lessons on the real model, as `workbench run --quick` runs them."""
+"""What every notebook holds, and how it takes parameters. `test_course.py` executes them all."""
 
 import ast
 import re
-from urllib.parse import unquote
 
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
-from tests.support import ROOT, python
+from tests.support import ROOT, python, run_cells
 from workbench import lab
-from workbench.cli import main
 from workbench.results.format import read_file
 from workbench.run import parameter_docs
 from workbench.run.notebooks import all_lessons, course_pages, defaults, find_lessons, is_stage, read_notebook
 
 COMMON = {"model", "weight_type", "threads", "seed", "repeats", "quick", "output_dir"}
 each_lesson = pytest.mark.parametrize("path", all_lessons(), ids=lambda path: path.stem)
-
-
-@pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    python("-m", "workbench", "run", "--quick", cwd=folder)
-    return folder / "results"
 
 
 @each_lesson
@@ -40,30 +31,7 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
     assert cells[-2].source.startswith("## Read on") and 2 <= cells[-2].source.count("\n- ") <= 3
 
 
-@pytest.mark.parametrize("path", find_lessons([]), ids=lambda path: path.stem)
-def test_a_lesson_leaves_results_and_charts(out, path):
-    results = read_file(out / path.stem / f"{path.stem}.json")
-    assert results.takeaway and results.charts and results.machine["cpu"]
-    assert any(row.origin == "measured" for row in results.rows)
-    for chart in results.charts:
-        assert (out / path.stem / f"{chart.stem}.png").read_bytes().startswith(b"\x89PNG")
-        assert "<svg" in (out / path.stem / f"{chart.stem}.svg").read_text()
-        assert f"{chart.stem}.png" in (out / "index.html").read_text()
-
-
-def test_the_report_reads_offline(out):
-    pages = list(out.rglob("*.html"))
-    assert len(pages) == len(find_lessons([])) + 3
-    for page in pages:
-        html = page.read_text()
-        assert "<script" not in html and "widget" not in html and "%|" not in html
-        for image in re.findall("<img[^>]*>", html):
-            assert re.search('alt="[^"]{10}', image) and "No description" not in image, page
-        for link in re.findall('(?:src|href)="(?!data:|#|https://)([^"#]*)', html):
-            assert (page.parent / unquote(link)).exists(), (page, link)
-        assert not re.search('src="https?:', html)
-
-
+@pytest.mark.slow
 def test_plain_papermill_runs_a_lesson_from_any_folder(tmp_path):
     values = {"model": "synth:tiny", "quick": "True", "batch_sizes": "1,8,32", "prompt_lengths": "[4,8]"}
     flags = [word for name, value in values.items() for word in ("-p", name, value)]
@@ -123,53 +91,23 @@ def test_every_part_of_the_source_can_be_shown():
     assert all("<span" in lab.views.source(name).data for name in lab.views.SOURCES)
 
 
-def test_rows_have_their_true_units(out):
-    units = wb.read_results(out).groupby(["lesson", "experiment"])["unit"].first()
-    assert (
-        units["07_kv_index", "lookup alone"] == units["07_kv_index", "upkeep"] == units["08_soak", "tidy scan"] == "µs"
-    )
-    assert units["12_prefix_sharing", "first token"] == "ms"
-
-
 def tiny_run(tmp_path, lesson, **values):
-    flags = [word for name, value in values.items() for word in ("-p", name, str(value))]
-    assert main(["run", lesson, "--quick", "-p", "model", "synth:tiny", *flags, "-o", str(tmp_path / "out")]) == 0
-    return read_file(next(tmp_path.glob("out/[0-9]*/*.json")))
+    return run_cells(lesson, output_dir=tmp_path / "out", **values)["run"].store.results
 
 
+@pytest.mark.slow
 def test_lesson_03_claims_no_plateau_from_two_sizes_and_reads_a_prompt_file(tmp_path):
     (tmp_path / "p.txt").write_text("word " * 20)
-    results = tiny_run(tmp_path, "3", batch_sizes="1,2", prompt_file=tmp_path / "p.txt")
+    results = tiny_run(tmp_path, "3", batch_sizes=[1, 2], prompt_file=tmp_path / "p.txt")
     assert "No plateau was reached" in results.takeaway and "arithmetic is the limit" not in results.takeaway
     own = len(wb.load_tokenizer("synth:tiny").encode(("word " * 20).strip()))
     assert {row.prompt_tokens for row in results.rows if row.experiment == "batch size"} == {own}
 
 
+@pytest.mark.slow
 def test_lesson_03_with_one_batch_size_measures_that_one(tmp_path):
     rows = tiny_run(tmp_path, "3", batch_size=8).rows
     assert {row.batch_size for row in rows if row.arm == "batched"} == {8}
-
-
-def test_the_soaks_shares_come_with_an_interval_or_a_doubt(out):
-    takeaway = read_file(out / "08_soak/08_soak.json").takeaway
-    assert len(re.findall(r"cannot tell that depth|accounted for \d+% to \d+%", takeaway)) == 2
-
-
-def test_the_experiments_page_runs_as_it_is_printed(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks).replace("wb.load()", "wb.load('synth:tiny')"))
-    python("page.py", cwd=tmp_path)
-    assert {"perplexity", "throughput"} <= set(wb.read_results(tmp_path / "results")["metric"])
-    assert list(tmp_path.glob("results/*.png"))
-
-
-def test_lesson_06_finds_the_sink_and_what_dropping_it_costs(out):
-    rows = wb.read_results(out / "06_kv_cache").query("experiment == 'perplexity'").set_index("arm")["median"]
-    assert rows["shift, keep = 0"] > 2 * rows["shift, keep = 1"]
-
-
-def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):
-    assert "in llama.cpp it gave 86%" in read_file(out / "07_kv_index/07_kv_index.json").takeaway
 
 
 def cell_with(lesson, text):
