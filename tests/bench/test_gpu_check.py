@@ -23,6 +23,7 @@ from workbench.results.format import read_file, write_json
 from workbench.results.recorded import REHEARSAL, UNFINISHED, marks
 
 ABSENT = ["IPython", "ipywidgets", "ipykernel", "jupyter_client", "nbformat", "papermill", "platformdirs", "pandas"]
+ABSENT += ["tabulate", "matplotlib"]
 FLAGS = [
     "--device",
     "cpu",

@@ -43,7 +43,7 @@ class Pool:
 
     def of(self, seq: int) -> CellIds:
         """The cells of `seq`, in position order."""
-        return self.index[seq].cells
+        return self.index[whole_number("seq", seq, 0, MAX_SEQS - 1)].cells
 
     def next_position(self, seq: int) -> int:
         cells = self.of(seq)

@@ -4,6 +4,7 @@ from workbench.backends.protocol import Backend
 from workbench.cache.cells import Cells
 from workbench.cache.index import CellIds
 from workbench.cache.uninterruptible import uninterruptible
+from workbench.errors import whole_number
 
 
 class Cache(Cells):
@@ -17,6 +18,7 @@ class Cache(Cells):
     def roll_over(self, seq: int, keep: int) -> None:
         """Make room: keep the first `keep` positions, drop the older half of the rest, and close the gap."""
         cells = self.of(seq)
+        keep = whole_number("keep", keep, 0)
         if keep == 0 and len(cells) and self.tokens[cells[0]] == self._bos:
             keep = int(self.positions[cells[0]]) + 1  # many models write nonsense without their BOS token
         drop = (self.next_position(seq) - keep + 1) // 2

@@ -9,6 +9,7 @@ from workbench.results import published as sources
 from workbench.results import recorded
 from workbench.results.frames import to_frame
 
+GPU_EXPERIMENTS = ("modes", "batch size", "depth", "sequences", "sampling", "launches", "parts")
 PUBLISHED = {
     "phases, short prompt": lambda: to_frame(sources.published_phases("short")),
     "phases, long prompt": lambda: to_frame(sources.published_phases("long")),
@@ -29,4 +30,5 @@ def published(name: str) -> DataFrame:
 
 def recorded_on_gpus(experiment: str, file: str | os.PathLike[str] | None = "") -> list[DataFrame]:
     """A frame for the GPU check's `file`, or without one for each card in `data/recorded/`."""
+    one_of("The experiment", experiment, GPU_EXPERIMENTS)
     return list(map(to_frame, recorded.recorded_on_gpus(experiment, file)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from workbench.engine.engine import Engine
 from workbench.engine.runner import checked_engine
+from workbench.errors import WorkbenchError
 from workbench.measure.engine_arms import decode_arm, prefill_arm
 from workbench.measure.turns import Arm
 from workbench.model.model import Model
@@ -33,6 +34,8 @@ def eager_and_graphs(
 
 def count_launches(work: Callable[[], object]) -> Counter[str]:
     """The kernels that `work` launches from Python, by name: torch's operations and Triton's kernels."""
+    if not callable(work):
+        raise WorkbenchError("count_launches needs a function. Write f, or lambda: f(x), and not f(x).")
     from workbench.backends.torch import launches  # torch takes seconds to import
 
     return launches.count_launches(work)

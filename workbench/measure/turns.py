@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from workbench.backends.numba.free_cores import AllThreads
-from workbench.errors import WorkbenchError, real_number, whole_number
+from workbench.errors import WorkbenchError, instance_of, real_number, whole_number
 from workbench.files import announce
 from workbench.measure.machine import LoadWatch
 from workbench.results.format import PER_SECOND, Measurement
@@ -57,9 +57,11 @@ class Arm:
     observed: Callable[[], dict[str, Any]] = dict  # conditions that are known only after the runs
 
     def __post_init__(self) -> None:
-        if not callable(self.run) or not callable(self.before):
+        if not all(map(callable, (self.run, self.before, self.warm_up or _nothing))):
             raise WorkbenchError(f"The arm {self.name} needs a function. Write f, or lambda: f(x), and not f(x).")
         real_number("amount", self.amount, 1e-300)
+        real_number("warm_up_share", self.warm_up_share, 1e-300)
+        instance_of("conditions", self.conditions, dict, "a dict, such as {'threads': 2}")
         if not isinstance(self.unit, str) or not (self.unit in PER_SECOND or self.unit.endswith("/s")):
             raise WorkbenchError(
                 f"A timing's unit is a rate, such as tok/s, or one of {', '.join(PER_SECOND)}; not {self.unit!r}. "
