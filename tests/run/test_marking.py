@@ -146,6 +146,18 @@ def test_a_teachers_exercise_is_not_judged_without_a_key_that_sets_it_up():
 
 
 @pytest.mark.slow
+def test_a_hand_in_that_breaks_its_kernel_costs_no_other_and_a_stray_check_is_not_counted():
+    write_notebook("in/ada/a.ipynb", SETUP, "check('knee', 8)")
+    Path("in/ada/pandas.py").write_text("raise ImportError('my own pandas')")
+    bob = Path(write_notebook("in/bob/a.ipynb", SETUP, "# HALF", "check('kne', 8)", "check('knee', 8)"))
+    bob.write_text(bob.read_text().replace("HALF", r"\ud83d"))
+    marks("in/*/a.ipynb", "--gradebook", "class.csv")
+    ada, bob = table("class.csv")
+    assert (ada["knee"], ada["out of"]) == ("not run", "2") and "my own pandas" in ada["problems"]
+    assert (bob["knee"], bob["out of"]) == ("passed", "2") and "no lesson has it: kne." in bob["problems"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lesson", ["1", "build_4"])
 def test_a_lesson_gets_full_marks_when_solved_and_none_when_blank(lesson):
     path = find_lesson(lesson)

@@ -39,7 +39,7 @@ def check(arguments: Namespace) -> None:
             announce(f"Marking {path}")
             try:
                 marks += marking.mark(path)
-            except (KeyboardInterrupt, WorkbenchError):
+            except KeyboardInterrupt:
                 if done:
                     announce(f"{arguments.output} has the marks of the first {done} of {len(paths)} notebooks.")
                 raise

@@ -12,6 +12,7 @@ import functools
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,8 +134,9 @@ def _uses_in(code: CodeType, is_nested: bool = False) -> Iterator[tuple[Use, str
 def _uses(cell: Cell) -> list[tuple[Use, str]]:
     """The global names in a cell, in the order of its code."""
     try:
-        python = TransformerManager().transform_cell(cell.source)
-        uses = list(_uses_in(compile(python, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))
+        with warnings.catch_warnings(action="ignore"):  # such as for `x is 4`
+            python = TransformerManager().transform_cell(cell.source)
+            uses = list(_uses_in(compile(python, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))
     except Exception:  # whatever Python cannot compile, the kernel will not run either
         return []
     words = re.findall(r"\w+", cell.code) if INDIRECT.search(python) and not is_from_course(cell) else []

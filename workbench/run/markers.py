@@ -97,6 +97,7 @@ class Marker:
 
     def run(self, source: str, seconds: float, turns: int = 1) -> Ending:
         """Interrupt the cell each time that `seconds` have passed, at most `turns` times."""
+        source = source.encode(errors="replace").decode()  # JSON can hold half a character, which no kernel takes
         self._client.execute(source, allow_stdin=False, stop_on_error=False)
         for turn in range(turns):
             if ending := self._wait(seconds):

@@ -81,8 +81,10 @@ def _expected(path: Path, cells: Sequence[Cell], keys: Sequence[Key]) -> list[st
         sources = [key.exercises for key in from_keys]
     elif keys:
         sources = from_lessons or [key.exercises for key in keys]
-    else:  # an exercise that no lesson has is listed too, since its key may have been forgotten
-        sources = [*from_lessons, checked]
+    elif from_lessons:
+        sources = [*from_lessons, [name for name in checked if any(name in own for own in lessons.values())]]
+    else:
+        sources = [checked]
     return list(dict.fromkeys(name for own in sources for name in own))
 
 
@@ -120,8 +122,15 @@ class Marking:
         if not (names := _expected(path, cells, self._keys)):
             return [Mark(str(path), "", "not run", "It has no exercise.")]
         keys = [self._key_programs[key.path] for key in self._keys if set(key.added) & set(names)]
-        verdicts = judge(names, program, keys, self._timeout, self._measurements)
-        return [Mark(str(path), name, *verdicts[name]) for name in names]
+        try:
+            verdicts = judge(names, program, keys, self._timeout, self._measurements)
+        except (WorkbenchError, OSError) as error:  # one student's files must not stop the marking of the others
+            verdicts = dict.fromkeys(names, ("not run", str(error)))
+        marks = [Mark(str(path), name, *verdicts[name]) for name in names]
+        if not self._keys and (unknown := [name for name in exercises_in(cells) if name not in names]):
+            note = f"Not counted, since no lesson has it: {', '.join(unknown)}. If you set it, name your --key."
+            marks.append(Mark(str(path), "", "not run", note))
+        return marks
 
 
 def gradebook(marks: Sequence[Mark], by_folder: bool = False, keys: Sequence[Key] = ()) -> list[dict[str, object]]:

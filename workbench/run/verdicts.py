@@ -44,8 +44,8 @@ class _Runs:
         self._fatal: dict[tuple[Path | None, Cell], Outcome] = {}
 
     def _seconds(self, cell: Cell, is_key: bool) -> float:
-        may_be_slow = is_key or is_from_course(cell) or cell.tags & LEFT_OUT_TAGS
-        may_be_slow = may_be_slow or cell.fingerprint in self._measurements or "lab.Experiment(" in cell.code
+        is_measurement = bool(cell.tags & LEFT_OUT_TAGS) or cell.fingerprint in self._measurements
+        may_be_slow = is_key or is_measurement or is_from_course(cell) or "lab.Experiment(" in cell.code
         return self._timeout * (PATIENCE if may_be_slow and not cell.names_given_to("check") else 1)
 
     def _run_cell(self, kernel: Marker, cell: Cell, is_key: bool) -> Outcome:
