@@ -158,6 +158,12 @@ def test_a_function_may_use_a_variable_of_a_later_cell(cells):
         assert not cells(PARAMETERS, SETUP, "def count(): return len(rates)", MEASURE, "run.finish(str(count()))")
 
 
+def test_a_parameters_cell_may_begin_with_the_comment_that_papermill_writes(cells):
+    own = "# Parameters\n" + PARAMETERS.replace("False", "True")
+    assert not cells(own, own, SETUP, MEASURE) and saved()["parameters"]["size"] == 2
+    assert not cells(own[13:], "# Parameters\nsize = 9", SETUP, MEASURE) and saved()["parameters"]["size"] == 9
+
+
 def test_ordinary_work_raises_no_alarm(cells):
     work = ["other = 1", "other = 2", "%time run.record('c', other)", "run.record('d', 1, arm=str(other))"]
     second = "lab.Experiment('second', output_dir).size('size', 5, 5)"

@@ -7,6 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import workbench as wb
+from tests.support import STORED
 from workbench import lab
 from workbench.results.format import read_file
 from workbench.results.statistics import caveats
@@ -122,6 +123,39 @@ def test_a_chart_takes_any_condition_for_its_x_axis(run):
 def test_a_mistake_is_named(run, mistake, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         mistake(run)
+
+
+def public_calls(run):
+    """Each with arguments that work."""
+    frame = pd.DataFrame({"arm": ["a", "b"], "metric": "m", "unit": "ms", "origin": "measured", "median": [1, 2]})
+    sizes = {"name": "n", "value": 4, "quick": 2, "low": 1, "default": 4, "high": 9}
+    return {
+        "Experiment": (lab.Experiment, {"name": "e", "output_dir": run.folder, "repeats": 2, "quick": False}),
+        "size": (run.size, sizes | {"own": 4}),
+        "sizes": (run.sizes, sizes),
+        "names": (run.names, {"name": "n", "value": "a", "choices": ["a"], "quick": ["a"]}),
+        "measure": (run.measure, {"experiment": "e", "arms": {"a": int}, "amount": 1, "unit": "s", "metric": "m"}),
+        "Arm": (lab.Arm, {"name": "a", "run": int, "conditions": {}, "warm_up": int, "warm_up_share": 1}),
+        "record": (run.record, {"metric": "m", "value": 1, "unit": "", "experiment": "e", "disturbed": False, "c": 1}),
+        "keep": (run.keep, {"experiment": "e", "data": frame}),
+        "show": (run.show, {"name": "c", "figure": Figure((1, 1))}),
+        "finish": (run.finish, {"takeaway": "Done.", "claim": [1, 2]}),
+        "speedup": (lab.speedup, {"data": frame, "over": "a", "on": "arm"}),
+        "predicted": (lab.predicted, {"data": frame, "values": [1, 2], "error": 0}),
+        "ratio_text": (lab.ratio_text, {"ratios": [1, 2]}),
+        "recorded": (lab.recorded_on_gpus, {"experiment": "modes", "file": ""}),
+        "read": (wb.read_results, {"path": STORED / "format-2.json", "origin": "all", "skip_damaged": False}),
+    }
+
+
+def test_an_argument_of_the_wrong_type_is_refused(run):
+    for name, (call, good) in public_calls(run).items():
+        call(**good)
+        for argument in good.keys() - {"name"} if name == "Arm" else good:
+            for wrong in (object(), [1, object()], np.array([["x", "y"]]), np.array(None), b"ab"):
+                with pytest.raises(wb.WorkbenchError):
+                    call(**good | {argument: wrong})
+                    pytest.fail(f"{name} took {argument}={wrong!r}")
 
 
 def test_quick_says_what_it_overrode(tmp_path, capsys):

@@ -83,11 +83,23 @@ def test_a_pivot_of_the_csv_does_not_mix_estimates_with_measurements(results, tm
     assert (pivot["a"], pivot["a (estimated)"]) == (0, 3)
 
 
-def test_reading_names_what_is_wrong_and_reads_the_rest(results, tmp_path):
-    with pytest.raises(wb.WorkbenchError, match="does not exist"):
-        wb.read_results(tmp_path / "absent")
+@pytest.mark.parametrize("content", ["{", "", "\0" * 9, "{}", "[]", '{"lesson": "x", "takeaway": null}'])
+def test_a_damaged_file_is_an_error_unless_it_is_to_be_skipped(results, tmp_path, content):
+    for name in ("good", "bad"):
+        write_results(tmp_path / name, results)
+    (tmp_path / "bad/lesson.json").write_text(content)
+    (tmp_path / "mine.json").write_text('{"my": "own"}')
+    with pytest.raises(wb.WorkbenchError, match=r"bad.lesson\.json.*skip_damaged=True"):
+        wb.read_results(tmp_path)
+    with pytest.warns(UserWarning, match=r"bad.lesson\.json") as warned:
+        assert wb.read_results(tmp_path, skip_damaged=True)["arm"].tolist() == ["-x"]
+    assert len(warned) == 1
+
+
+def test_a_table_is_read_through_its_json_file(results, tmp_path):
     write_results(tmp_path, results)
-    (tmp_path / "bad.json").write_text("{")
-    with pytest.warns(UserWarning, match="bad.json"):
-        assert wb.read_results(tmp_path)["arm"].tolist() == ["-x"]
     assert wb.read_results(tmp_path / "lesson.csv")["arm"].tolist() == ["-x"]
+    (tmp_path / "mine.csv").write_text("a,b\n")
+    for name, cause in [("mine.csv", "no mine.json"), ("absent", "does not exist")]:
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            wb.read_results(tmp_path / name)

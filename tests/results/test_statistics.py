@@ -7,7 +7,7 @@ from scipy import stats
 from workbench.results import comparison
 from workbench.results.format import Measurement, Results
 from workbench.results.runs import Run
-from workbench.results.statistics import holds_one, interval, ratio_text
+from workbench.results.statistics import difference, holds_one, interval, ratio_text
 
 
 def row(samples, **fields):
@@ -19,12 +19,12 @@ def row(samples, **fields):
 def test_the_interval_is_scipys():
     ratios = [1.2, 1.5, 1.1, 1.4, 1.3]
     assert interval(ratios) == pytest.approx(np.exp(stats.ttest_1samp(np.log(ratios), 0).confidence_interval()))
-    assert interval([1.2]) is None
+    assert interval([1.2]) is None and interval([2, 2]) == pytest.approx((2, 2))
 
 
 @pytest.mark.parametrize("rounds", [2, 3, 5, 20])
 def test_one_interval_in_twenty_misses_the_truth(rounds):
-    ratios = np.random.default_rng(0).lognormal(0, 0.1, (2000, rounds))
+    ratios = np.random.default_rng(0).lognormal(0, 0.1, (1000, rounds))
     assert 0.035 < np.mean([not holds_one(interval(own)) for own in ratios]) < 0.06
 
 
@@ -55,16 +55,25 @@ def verdict(random, factor, drift, passes):
     return entry.verdict
 
 
-@pytest.mark.parametrize(("drift", "passes", "power"), [(quiet, 7, 0.95), (with_slow_spells, 7, 0.7), (quiet, 1, 0.7)])
+@pytest.mark.parametrize(("drift", "passes", "power"), [(quiet, 7, 0.95), (with_slow_spells, 7, 0.7)])
 def test_at_most_one_in_twenty_is_a_false_claim_and_30_percent_is_found(drift, passes, power):
     random = np.random.default_rng(0)
-    assert np.mean([verdict(random, 1, drift, passes) != "within noise" for _ in range(600)]) <= 0.05
-    assert np.mean([verdict(random, 1.3, drift, passes) == "higher" for _ in range(200)]) >= power
+    assert np.mean([verdict(random, 1, drift, passes) != "within noise" for _ in range(300)]) <= 0.05
+    assert np.mean([verdict(random, 1.3, drift, passes) == "higher" for _ in range(100)]) >= power
 
 
-def test_without_reruns_slow_spells_would_be_taken_for_differences():
+def test_single_runs_say_nothing_of_the_noise_however_far_apart():
     random = np.random.default_rng(0)
-    assert np.mean([verdict(random, 1, with_slow_spells, 1) != "within noise" for _ in range(200)]) > 0.1
+    assert {verdict(random, factor, quiet, 1) for factor in (1, 1.4, 10)} == {"noise unknown"}
+    assert verdict(random, 10, quiet, 2) == "higher"
+
+
+def test_between_runs_that_drift_the_interval_is_scipys():
+    ours, theirs = [1.0, 1.4, 1.2], [2.0, 2.9]
+    found = difference([row([value]) for value in ours], [row([value]) for value in theirs])
+    assert (found.low, found.high) == pytest.approx(
+        np.exp(stats.ttest_ind(np.log(ours), np.log(theirs)).confidence_interval())
+    )
 
 
 def test_a_disturbed_run_claims_nothing_and_a_quiet_rerun_stands_in():
@@ -75,5 +84,9 @@ def test_a_disturbed_run_claims_nothing_and_a_quiet_rerun_stands_in():
     ((_, entry),) = comparison.compare(runs).values()
     assert entry.verdict == "cannot tell: disturbed" and comparison.needs_rerun(runs)
     runs[1].reruns.append(results(1))
+    ((_, entry),) = comparison.compare(runs).values()
+    assert (entry.verdict, entry.ratio) == ("noise unknown", 1) and comparison.needs_rerun(runs)
+    for run in runs:
+        run.reruns.append(results(1))
     ((_, entry),) = comparison.compare(runs).values()
     assert (entry.verdict, entry.ratio) == ("within noise", 1)

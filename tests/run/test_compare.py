@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from xml.etree import ElementTree
 
 from workbench.cli import main
@@ -18,7 +19,7 @@ def hand_in(folder, small, large, threads=2):
     return folder / "l.json"
 
 
-def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
+def test_single_runs_get_a_ratio_and_no_verdict_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hand_in(tmp_path / "a/results/l", [9, 10, 11], [50, 51])
     hand_in(tmp_path / "a/results/earlier/old", [1, 1], [1, 1])
@@ -29,7 +30,9 @@ def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
         file.write_text(json.dumps(json.loads(file.read_text()) | change))
 
     assert main(["compare", "a/results", "b/results", "_c/results", "d", "absent"]) == 0
-    warnings = capsys.readouterr().err.splitlines()
+    out, err = capsys.readouterr()
+    warnings = err.splitlines()
+    assert re.search(r"b/results +2\.02 +noise unknown +threads", out)
     assert len(warnings) == 4 and all(
         any(name in line for line in warnings) for name in ("newer", "odd", "empty", "absent")
     )
@@ -37,13 +40,15 @@ def test_noise_is_marked_and_bad_files_are_named(tmp_path, capsys, monkeypatch):
     assert [(r["run"], r["case"], r["verdict"], r["differs_in"]) for r in rows] == [
         ("a/results", "a, batch_size=1", "baseline", ""),
         ("a/results", "a, batch_size=8", "baseline", ""),
-        ("b/results", "a, batch_size=1", "within noise", "threads"),
-        ("b/results", "a, batch_size=8", "higher", "threads"),
+        ("b/results", "a, batch_size=1", "noise unknown", "threads"),
+        ("b/results", "a, batch_size=8", "noise unknown", "threads"),
         ("_c/results", "a, batch_size=1", "noise unknown", ""),
-        ("_c/results", "a, batch_size=8", "lower", ""),
+        ("_c/results", "a, batch_size=8", "noise unknown", ""),
     ]
     page = (tmp_path / "comparison/index.html").read_text()
-    assert "<script>" not in page and "2 of 3 differences exceed the noise" in page
+    assert "<script>" not in page and "exceed the noise" not in page and "noise unknown" in page
+    assert [float(r["ratio"]) for r in rows[2:]] == [11.25 / 10, 102 / 50.5, 1, 25 / 50.5]
+    assert not any(r["ratio_low"] for r in rows)
 
 
 def test_nothing_readable_is_an_error(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import nbformat
@@ -31,6 +32,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_its_lesson_by_cell(tmp_path, capsys, fault):
     source, reason = FAULTS[fault]
@@ -39,6 +41,7 @@ def test_a_fault_fails_its_lesson_by_cell(tmp_path, capsys, fault):
     assert line.startswith("bad: FAILED in cell [3]") and reason in line
 
 
+@pytest.mark.slow
 def test_a_hang_keeps_what_was_made_and_the_others_run(tmp_path, capsys):
     hangs = notebook(tmp_path / "hangs.ipynb", KEEP_A_ROW, "import time; time.sleep(999)")
     fine = notebook(tmp_path / "fine {x}.ipynb", "print('went' + ' on')")
@@ -51,6 +54,7 @@ def test_a_hang_keeps_what_was_made_and_the_others_run(tmp_path, capsys):
     assert "hangs failed" in index and "<script>" not in index
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_lesson_that_cannot_be_saved_fails_by_name(tmp_path, capsys):
     blocks = notebook(tmp_path / "a.ipynb", "open(output_dir, 'w').close()")
     assert main(["run", blocks, notebook(tmp_path / "b.ipynb", "pass"), "-o", str(tmp_path / "out")]) == 1
@@ -58,6 +62,7 @@ def test_a_lesson_that_cannot_be_saved_fails_by_name(tmp_path, capsys):
     assert "a: FAILED while saving: Cannot write" in report and "b: done" in report
 
 
+@pytest.mark.slow
 def test_parameters_arrive_typed_in_our_own_kernel(tmp_path, monkeypatch):
     foreign = tmp_path / "jupyter/kernels/python3"
     foreign.mkdir(parents=True)
@@ -69,8 +74,13 @@ def test_parameters_arrive_typed_in_our_own_kernel(tmp_path, monkeypatch):
         f"assert (a, b, c, text, count, quick) == ([1, 8, 32], [1, 8], [4], {text!r}, 2, True)",
         parameters="a = [1]\nb = [1]\nc = [1]\ntext = ''\ncount = None\nquick = False",
     )
-    other = notebook(tmp_path / "b.ipynb", "assert 'a' not in dir()")
+    other = notebook(
+        tmp_path / "b.ipynb",
+        "assert 'a' not in dir() and (shape, table) == ((3, 4), {1: [(5,)], (2, 3): {'x'}})",
+        parameters="shape = (1, 2)\ntable = {}",
+    )
     values = {"a": "1,8,32", "b": "[1, 8]", "c": "4", "text": text, "count": "2"}
+    values |= {"shape": "(3,4)", "table": "{1: [(5,)], (2, 3): {'x'}}"}
     flags = [word for name, value in values.items() for word in ("-p", name, value)]
     assert main(["run", path, other, "--quick", *flags, "-o", str(tmp_path / "out")]) == 0
 
@@ -96,11 +106,13 @@ def test_a_derived_parameter_is_refused(tmp_path, capsys):
     assert "only plain values" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
     done = python("-m", "papermill", find_lesson("1"), "out.ipynb", "-p", "repeat", "1", cwd=tmp_path, check=False)
     assert done.returncode != 0 and "Did you mean repeats?" in done.stderr
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_folder_used_again_shows_only_the_new_run_and_loses_nothing(tmp_path):
     out, first = tmp_path / "out", notebook(tmp_path / "first.ipynb", KEEP_A_ROW)
     assert main(["run", first, "-o", str(out)]) == 0
@@ -111,10 +123,17 @@ def test_a_folder_used_again_shows_only_the_new_run_and_loses_nothing(tmp_path):
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path):
+def test_two_runs_cannot_share_a_folder(tmp_path, capsys):
     with locked(tmp_path):
-        done = python("-m", "workbench", "run", "0", "-o", tmp_path, check=False)
-    assert done.returncode == 1 and "Another run" in done.stderr
+        assert main(["run", "0", "-o", str(tmp_path)]) == 1
+    assert "Another run" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("without_kernels")
+def test_a_page_that_the_lesson_itself_wrote_is_kept(tmp_path):
+    cell = "import pathlib; pathlib.Path(output_dir).mkdir(); pathlib.Path(output_dir, 'a.html').write_text('mine')"
+    assert main(["run", notebook(tmp_path / "a.ipynb", cell), "-o", str(tmp_path / "out")]) == 0
+    assert [path.read_text() for path in tmp_path.glob("out/a/earlier/*/a.html")] == ["mine"]
 
 
 def dead_links(folder):
@@ -123,9 +142,15 @@ def dead_links(folder):
     return [link for page, link in links if not (page.parent / link).exists()]
 
 
-def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch):
-    out = tmp_path / "out"
-    paths = [notebook(tmp_path / f"{name}.ipynb", KEEP_A_ROW) for name in ("00_start", "01_cpu_split", "c")]
+@pytest.mark.usefixtures("without_kernels")
+def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch, capsys):
+    out = tmp_path / "it's out"
+    own = {"00_start": "first = 1", "01_cpu_split": "text = ''", "c": ""}
+    cells = {"01_cpu_split": KEEP_A_ROW + "assert text == '$a; b'"}
+    paths = [
+        notebook(tmp_path / f"{name}.ipynb", cells.get(name, KEEP_A_ROW), parameters=f"output_dir = ''\n{line}")
+        for name, line in own.items()
+    ]
     first = read_notebook(Path(paths[0]))
     first.cells.append(nbformat.v4.new_markdown_cell("[Next](01_cpu_split.ipynb)"))
     nbformat.write(first, paths[0])
@@ -138,16 +163,19 @@ def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(runner, "execute", interrupted)
-        assert main(["run", *paths, "-o", str(out)]) == 130
+        assert main(["run", *paths, "-p", "first", "2", "-p", "text", "$a; b", "-o", str(out)]) == 130
     assert "1 of 3" in (out / "index.html").read_text() and not dead_links(out)
-    for path in paths[1:]:
-        assert main(["run", path, "-o", str(out)]) == 0
+    report, advice, _ = capsys.readouterr().err.splitlines()[-3:]
+    assert report.endswith(str(out / "index.html"))
+    assert main(shlex.split(advice.partition(": workbench ")[2])) == 0
+    assert "00_start: running" not in capsys.readouterr().err
     index = (out / "index.html").read_text()
     assert index.count("Read the lesson") == 3 and "not finished" not in index and not dead_links(out)
     assert "01_cpu_split.html" in (out / "00_start/00_start.html").read_text()
     assert (out / "results.csv").read_text().count("kept-arm") == 3
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_the_index_and_the_terminal_say_what_was_disturbed(tmp_path, capsys):
     cell = "from workbench import lab\nrun = lab.Experiment('e', output_dir)\nrun.record('m', 1, disturbed=True)"
     assert main(["run", notebook(tmp_path / "a.ipynb", cell, "run.finish('Done.')"), "-o", str(tmp_path / "out")]) == 0

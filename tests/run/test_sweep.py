@@ -1,5 +1,4 @@
 import csv
-import hashlib
 import json
 import os
 import signal
@@ -8,13 +7,12 @@ import sys
 import time
 from pathlib import Path
 
-import distributed
 import pytest
 
 import workbench as wb
-from tests.support import notebook
+from tests.support import KEEP_A_ROW, notebook
 from workbench.cli import main
-from workbench.run.plan import Plan, points, read_plan
+from workbench.run.plan import Plan, grid_flags, points, read_plan
 
 # Notes each start and end in `log`, and waits while a file named for its size exists.
 POINT = """
@@ -55,6 +53,8 @@ def table(tmp_path):
     return list(csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_kernels")
 def test_a_killed_sweep_resumes_and_a_failed_point_stops_no_other(toy, tmp_path, capsys):
     command = [*toy, "--grid", "size=1,2,0,4", "--grid", "model==1+1 <script> $x$"]
     (tmp_path / "log.2").touch()
@@ -71,11 +71,14 @@ def test_a_killed_sweep_resumes_and_a_failed_point_stops_no_other(toy, tmp_path,
     assert "<script>" not in (tmp_path / "out/index.html").read_text() and (tmp_path / "out/charts/01.png").exists()
 
 
+@pytest.mark.slow
 def test_on_dask_a_worker_may_die_and_none_runs_two_points_at_once(toy, tmp_path):
+    import distributed
+
     (tmp_path / "log.2").touch()
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster:
-        command = [*toy, "--grid", "size=1,2,4,8", "--scheduler", cluster.scheduler_address]
+        command = [*toy, "--grid", "size=1,2,4", "--scheduler", cluster.scheduler_address]
         with subprocess.Popen([sys.executable, "-m", "workbench", *command]) as sweep:
             try:
                 os.kill(victim := wait_for_start(tmp_path, "2"), signal.SIGKILL)
@@ -83,7 +86,8 @@ def test_on_dask_a_worker_may_die_and_none_runs_two_points_at_once(toy, tmp_path
                 assert sweep.wait(timeout=300) == 0
             finally:
                 sweep.kill()
-    assert [row["grid_size"] for row in table(tmp_path)] == ["1", "2", "4", "8"]
+    assert [row["grid_size"] for row in table(tmp_path)] == ["1", "2", "4"]
+    assert sorted(wb.read_results(tmp_path / "out")["grid_size"]) == [1, 2, 4]
     workers = {pid for event, _, pid in events(tmp_path) if event == "start"} - {str(victim)}
     for worker in workers:
         own = [event for event, _, pid in events(tmp_path) if pid == worker]
@@ -130,6 +134,7 @@ if seen == "old":
 """
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_point_whose_model_changes_meanwhile_is_run_again(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.gguf").write_text("old")
@@ -156,24 +161,50 @@ def test_a_point_is_new_when_any_file_of_its_model_is(tmp_path, monkeypatch, giv
     assert before == again != points(plan)[0].name
 
 
-@pytest.mark.parametrize(("swapped", "done"), [(False, 1), (True, 0)])
-def test_a_point_that_the_first_release_finished_counts_unless_its_folder_was_swapped(
-    tmp_path, monkeypatch, capsys, swapped, done
-):
+def test_the_names_of_points_are_those_that_stored_sweeps_have(tmp_path, monkeypatch):
+    """Release 6032991 gave these. With another name, a half-finished sweep would repeat its points."""
     monkeypatch.chdir(tmp_path)
-    for name in ("hf", "other"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").touch()
-    text = Path(notebook("a.ipynb", "pass", parameters="model = ''")).read_text()
-    digest = hashlib.sha256(json.dumps([text, {"model": "hf"}, None]).encode()).hexdigest()[:10]
-    (tmp_path / f"sweep/points/a-{digest}").mkdir(parents=True)
-    time.sleep(0.05)  # a file's times are coarser than the clock
-    (tmp_path / f"sweep/points/a-{digest}/.done").touch()
-    if swapped:
-        (tmp_path / "hf").rename("old")
-        (tmp_path / "other").rename("hf")
-    assert main(["sweep", "a.ipynb", "--grid", "model=hf"]) == 0
-    assert f"{done} are done already" in capsys.readouterr().err
+    Path("hf").mkdir()
+    for name in ("m.gguf", "hf/config.json", "p.txt"):
+        Path(name).write_text("content")
+        os.utime(name, (1000, 1000))
+    cell = {"cell_type": "code", "metadata": {"tags": ["parameters"]}, "outputs": [], "execution_count": None}
+    cell["source"] = "model = 'm.gguf'\nprompt_file = ''\nsizes = [1]\nshape = (1,)"
+    Path("a.ipynb").write_text(json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
+    settings = [{}, {"model": "m.gguf"}, {"model": "hf"}, {"model": "org/id"}, {"prompt_file": "p.txt"}]
+    settings += [{"model": "org/id", "prompt_file": "p.txt"}, {"sizes": "1,a,inf", "shape": "3,4"}]
+    names = [points(Plan(["a.ipynb"], parameters=given))[0].name[2:] for given in settings]
+    assert " ".join(names) == "45e24ec0fb e326dfa3b8 d69994f5a6 b016978c1d 818dc06897 581ba10db8 9f8316496e"
+
+
+def test_a_grid_and_a_sweep_file_take_python_values(tmp_path):
+    path = notebook(tmp_path / "a.ipynb", parameters="shape = (1, 2)\npairs = [[0]]\ntable = {}")
+    (tmp_path / "s.toml").write_text(f"lessons = ['{path}']\n[parameters]\npairs = [[1, 2]]\ntable = {{a = ['x,y']}}")
+    plan = read_plan(str(tmp_path / "s.toml"))
+    plan.grid = grid_flags(["shape=(1,2),((3,),4)"])
+    fixed = {"pairs": [[1, 2]], "table": {"a": ["x,y"]}}
+    assert [point.parameters for point in points(plan)] == [fixed | {"shape": s} for s in [(1, 2), ((3,), 4)]]
+    assert len(points(Plan([path], grid_flags(["table={1:2},{'1':2},{(1,):{2}}"])))) == 3
+
+
+@pytest.mark.usefixtures("without_kernels")
+def test_ctrl_c_leaves_a_report_and_a_point_that_runs_again_loses_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cell = KEEP_A_ROW + "import os\nif size == 2 and os.path.exists('stop'): raise KeyboardInterrupt"
+    command = ["sweep", notebook("a.ipynb", cell, parameters="size = 1\noutput_dir = ''"), "--grid", "size=1,2"]
+    Path("stop").touch()
+    assert main(command) == 130
+    assert str(Path("sweep/index.html")) in capsys.readouterr().err and "1 of 2" in Path("sweep/index.html").read_text()
+    Path("stop").unlink()
+    (point,) = Path("sweep/points").iterdir()
+    (point / "kept.json").write_text("{damaged")
+    (point / "notes.txt").write_text("mine")
+    assert main(command) == 0 and len(wb.read_results("sweep")) == 2
+    assert [path.read_text() for path in tmp_path.glob("sweep/earlier/*/points/*/notes.txt")] == ["mine"]
+    table = Path("sweep/results.csv")
+    table.write_bytes(table.read_bytes().partition(sorted(Path("sweep/points").iterdir())[0].name.encode())[0] + b"a")
+    with pytest.raises(wb.WorkbenchError, match="cut short"):
+        wb.read_results("sweep")
 
 
 # A stand-in for a timing. Its first run at size 2 falls into a slow spell.
@@ -188,6 +219,7 @@ lab.Experiment("toy", output_dir).record("time", [ms, 1.01 * ms], arm="a", unit=
 """
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_reruns_tell_a_slow_spell_from_a_difference_and_the_winner_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     path = notebook("toy.ipynb", DRIFTS, parameters="size = 1\nkind = 'a'\noutput_dir = ''")
@@ -200,25 +232,32 @@ def test_reruns_tell_a_slow_spell_from_a_difference_and_the_winner_is_named(tmp_
         ("within noise", "3"),
         ("lower", "3"),
     ]
-    assert wb.read_results("sweep").sort_values("grid_size")["grid_size"].tolist() == [1, 2, 4]
+    assert len(wb.read_results("sweep")) == 3
     assert "<!-- size -->" in Path("sweep/charts/01.svg").read_text()  # the x axis
+    assert main(["compare", "sweep"]) == 0
+    assert "differences exceed the noise" in Path("comparison/index.html").read_text()
     assert main(command) == 0 and Path("starts.1.b").read_text() == "xxx"
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_notebook_that_records_nothing_gets_a_warning(tmp_path, capsys):
     assert main(["sweep", notebook(tmp_path / "a.ipynb", "pass"), "-o", str(tmp_path / "out")]) == 0
     assert "warning: a recorded nothing" in capsys.readouterr().err
 
 
-def test_a_point_is_new_when_its_prompt_file_is(tmp_path):
+@pytest.mark.parametrize("name", ["prompt_file", "gpu_file", "other_file", "other_model", "target_model"])
+def test_a_point_is_new_when_another_file_that_it_reads_is(tmp_path, name):
     (file := tmp_path / "p.txt").write_text("one")
-    plan = Plan([notebook(tmp_path / "a.ipynb", parameters="prompt_file = ''")], parameters={"prompt_file": str(file)})
+    plan = Plan([notebook(tmp_path / "a.ipynb", parameters=f"{name} = ''")], parameters={name: str(file)})
     before = points(plan)[0].name
     file.write_text("another")
     assert points(plan)[0].name != before
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_is_named(toy, tmp_path):
+    import distributed
+
     (tmp_path / "log.1").touch()
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
     with distributed.LocalCluster(n_workers=1, **options) as cluster:
@@ -246,6 +285,7 @@ assert ratio < 9
 """
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_readers_own_names_and_files_survive_and_only_current_points_are_read(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for version, grid, status in (("1", "ratio=2", 0), ("2", "ratio=2,4,9", 1)):

@@ -1,6 +1,10 @@
 """`lab`, `new` and `run`."""
 
+import shlex
+import subprocess
+import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from workbench.cli.options import AddCommand, add_run_options, expanded
@@ -26,12 +30,23 @@ def new(arguments: Namespace) -> None:
     print(new_notebook(arguments.name))
 
 
+def _run_command(arguments: Namespace, lessons: list[Path]) -> str:
+    """The command that was typed, for only these lessons."""
+    from workbench.run.notebooks import all_lessons, defaults
+
+    known = {name for path in lessons for name in defaults(path)}
+    words = ["workbench", "run", *(path.stem if path in all_lessons() else str(path) for path in lessons)]
+    words += [word for name, value in arguments.parameter if name in known for word in ("-p", name, value)]
+    words += ["--quick"] * arguments.quick + ["--timeout", f"{arguments.timeout:g}", "-o", str(arguments.output)]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
 def run(arguments: Namespace) -> None:
     from workbench.run.notebooks import find_lessons, share_out
     from workbench.run.runner import INDEX, run_lessons
 
     lessons = share_out(find_lessons(expanded(arguments.lessons)), dict(arguments.parameter), arguments.quick)
-    outcomes = run_lessons(lessons, arguments.output, arguments.timeout)
+    outcomes = run_lessons(lessons, arguments.output, arguments.timeout, partial(_run_command, arguments))
     print(arguments.output / INDEX)
     if failed := [outcome.name for outcome in outcomes if outcome.failure]:
         raise WorkbenchError(f"{len(failed)} of {len(outcomes)} lessons failed: {', '.join(failed)}.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from IPython import get_ipython
 from IPython.display import display
 from matplotlib.figure import Figure
@@ -53,9 +54,11 @@ def measure(
     """Time the arms in turns, without keeping the result. What is given here overrides an `Arm`'s own."""
     if isinstance(arms, Mapping):
         arms = [replace(a, name=str(name)) if isinstance(a, Arm) else Arm(str(name), a) for name, a in arms.items()]
-    arms = list(arms) if isinstance(arms, Iterable) else [arms]
+    arms = list(arms) if np.iterable(arms) else [arms]
     if not all(isinstance(arm, Arm) for arm in arms):
         raise WorkbenchError('Give the arms as {"name": function, ...}, or as a list of lab.Arm.')
+    if metric is not None:
+        _text("metric", metric)
     given: dict[str, Any] = {"amount": amount, "unit": unit, "before": before}
     given = {name: value for name, value in given.items() if value is not None}
     arms = [replace(arm, **given, conditions=arm.conditions | conditions) for arm in arms]
@@ -176,7 +179,7 @@ class Experiment:
 
     def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
         """Check a list of names among `choices`. Unless `-p` set it, a quick run uses `quick`."""
-        if isinstance(choices, str) or not isinstance(choices, Collection) or {*map(type, choices)} - {str}:
+        if isinstance(choices, str) or not np.iterable(choices) or not all(isinstance(c, str) for c in choices):
             raise WorkbenchError(f"choices must be a list of names, not {choices!r:.60}.")
         names = name_list(_text("A list's name", name), value, choices)
         quick = name_list(f"the quick names of {name}", quick, choices)

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -10,8 +11,12 @@ import numpy as np
 from IPython import get_ipython
 
 from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.lab import guard
+from workbench.lab.cell_code import python_or_nothing
 
 INJECTED = "# Parameters\n"  # how the cell that papermill adds begins
+BRACKETS = {"[": "]", "(": ")", "{": "}"}
+TOKENS = re.compile(r"""(?<!\w)'[^']*'|(?<!\w)"[^"]*"|.""", re.DOTALL)  # quoted text, or one character
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
@@ -34,7 +39,7 @@ def as_json(value: Any) -> Any:
         return sorted(map(as_json, value), key=repr)
     if isinstance(value, list | tuple):
         return list(map(as_json, value))
-    if isinstance(value, range) or (isinstance(value, float) and not math.isfinite(value)):
+    if isinstance(value, range | bytes | complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     if not isinstance(value, str | int | float | None):
         raise TypeError(f"{type(value).__name__} is not a plain value")
@@ -50,19 +55,45 @@ def check_names(given: Iterable[str], valid: Collection[str]) -> None:
 
 
 def injected_names() -> set[str]:
-    """The parameters that papermill set in this kernel, checked against the `parameters` cell just before them."""
+    """The parameters that papermill set in this kernel, checked against the `parameters` cells before them."""
     cells = shell.user_ns["In"] if (shell := get_ipython()) else []
     for index, source in reversed(list(enumerate(cells))):
-        if source.startswith(INJECTED):
-            check_names(assignments(source), assignments(cells[index - 1]))
-            return set(assignments(source))
+        if source.startswith(INJECTED) and _follows_defaults(source, cells[index - 1]):
+            known = {name for earlier in cells[:index] for name in assignments(python_or_nothing(earlier))}
+            check_names(given := assignments(python_or_nothing(source)), known)
+            return set(given)
     return set()
 
 
+def _follows_defaults(source: str, previous: str) -> bool:
+    """A reader's own parameters cell may begin with the same comment as papermill's, and may be run twice in a row."""
+    defaults = assignments(python_or_nothing(previous)).keys()
+    overrides = not defaults.isdisjoint(["output_dir", *assignments(python_or_nothing(source))])
+    return overrides and (guard.headless() or not previous.startswith(INJECTED))
+
+
+def split_items(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes. If a bracket stays open, split at every comma."""
+    items = [""]
+    awaited: list[str] = []  # the closing brackets
+    for token in TOKENS.findall(text):
+        if token == "," and not awaited:
+            items.append("")
+            continue
+        items[-1] += token
+        if token in BRACKETS:
+            awaited.append(BRACKETS[token])
+        elif [token] == awaited[-1:]:
+            awaited.pop()
+    return [item.strip() for item in (text.split(",") if awaited else items) if item.strip()]
+
+
 def split_list(text: str) -> list[str]:
-    """The items of "1,8,32" or "[1, 8, 32]"."""
-    items = text.strip().removeprefix("[").removesuffix("]").split(",")
-    return [item.strip().strip("'\"") for item in items if item.strip()]
+    """The items of "1,8,32", "[1, 8, 32]" or "(1,2),(3,4)", without the quotes around any of them."""
+    items = split_items(text)
+    if len(items) == 1 and items[0][0] + items[0][-1] == "[]":
+        items = split_items(items[0][1:-1])
+    return [item[1:-1] if item[0] + item[1:][-1:] in ("''", '""') else item for item in items]
 
 
 def from_text(text: str) -> Any:
@@ -81,7 +112,7 @@ def _items(value: Any) -> list[Any]:
     """Those of a list, of text such as "a,b", or a single one."""
     if isinstance(value, str):
         return split_list(value)
-    return list(value) if np.iterable(value) else [value]
+    return list(value) if np.iterable(value) and not isinstance(value, bytes) else [value]
 
 
 def name_list(name: str, value: Any, choices: Collection[str]) -> list[str]:

@@ -15,6 +15,7 @@ from workbench.results.statistics import Difference, difference
 HIGHER = "higher"
 LOWER = "lower"
 WITHIN_NOISE = "within noise"
+NOISE_UNKNOWN = "noise unknown"
 DISTURBED = "cannot tell: disturbed"
 CONFIRMING_RUNS = 3  # a difference must show in so many runs of a sweep
 BEYOND_DRIFT = math.log(2)  # ... unless it is as large as this
@@ -72,10 +73,16 @@ class Entry:
         if not self.quiet_rows or not self.baseline.quiet_rows:
             return DISTURBED
         if self.difference is None:
-            return "noise unknown"
+            return NOISE_UNKNOWN
         if self.difference.low <= 1 <= self.difference.high:
             return WITHIN_NOISE
         return HIGHER if self.difference.ratio > 1 else LOWER
+
+    @property
+    def lacks_only_runs(self) -> bool:
+        """Whether more runs would show the noise. Not so if a value is not positive, or the reruns lack the case."""
+        sides = (self, self.baseline or self)
+        return all(len(side.rows) > len(side.run.reruns) and min(row.low for row in side.rows) > 0 for side in sides)
 
     @property
     def differs_in(self) -> str:
@@ -160,6 +167,8 @@ def needs_rerun(runs: Sequence[Run]) -> bool:
     for entry in pairs:
         if entry.verdict == DISTURBED:
             unsettled.append(len(entry.rows) == 1)  # it gets a second chance
+        elif entry.verdict == NOISE_UNKNOWN and entry.lacks_only_runs:
+            return True
         elif (found := entry.difference) and entry.verdict == WITHIN_NOISE:
             unsettled.append(max(math.log(found.high), -math.log(found.low)) > WORTH_FINDING)
         elif found:

@@ -76,6 +76,9 @@ class Measurement:
     conditions: dict[str, Any] = field(default_factory=dict)  # beyond the standard ones, by the reader's own names
 
     def __post_init__(self) -> None:
+        if np.iterable(self.samples) and not isinstance(self.samples, str | bytes | dict):
+            object.__setattr__(self, "samples", list(self.samples))
+        _check_types(self)
         one_of("origin", self.origin, ORIGINS)
         samples = [real_number(f"A sample of {self.arm or self.metric}", value, -np.inf) for value in self.samples]
         if not samples:
@@ -86,7 +89,6 @@ class Measurement:
             object.__setattr__(self, name, own.pop(name) if name in own else _plain(name, getattr(self, name)))
         object.__setattr__(self, "conditions", {name: value for name, value in own.items() if value is not None})
         object.__setattr__(self, "samples", samples)
-        _check_types(self)
 
     def get(self, name: str) -> Any:
         """A field, or a condition by the reader's own name."""
@@ -127,6 +129,8 @@ FIELDS = tuple(column.name for column in fields(Measurement) if column.name != "
 
 def check_condition_names(names: Iterable[str]) -> None:
     for name in names:
+        if not isinstance(name, str):
+            raise WorkbenchError(f"A condition's name must be text, not {name!r:.40}.")
         if name in (*FIELDS, *SUMMARIES) and name not in STANDARD_CONDITIONS:
             raise WorkbenchError(f"A condition cannot be called {name}: results have such a column. Rename it.")
 

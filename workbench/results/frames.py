@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, one_of, real_number
+from workbench.errors import WorkbenchError, instance_of, one_of, path_of, real_number, truth_value
 from workbench.results.format import FIELDS, ORIGINS, SUMMARIES, Measurement
-from workbench.results.runs import Run, is_current, is_foreign, read_runs
+from workbench.results.runs import ALL_ROWS, Run, cut_tables, is_current, is_foreign, read_runs
 from workbench.results.statistics import RATIO_UNIT, ratio
 from workbench.results.tables import row_columns, row_record
 
@@ -48,8 +48,10 @@ def _measurement(line: dict[str, Any]) -> Measurement:
     given = {name: value for name, value in line.items() if name == "samples" or pandas.isna(value) is not True}
     if isinstance(given.get("samples"), str):
         raise WorkbenchError("The samples are text, as in a CSV file. Read results with wb.read_results.")
-    if not isinstance(given.get("samples"), Iterable):
+    if given.get("samples") is None or pandas.isna(given["samples"]) is True:
         given["samples"] = [given["median"]] if "median" in given else None
+    else:
+        given["samples"] = samples_of(given["samples"])
     if missing := [name for name in ("arm", "metric", "unit", "origin", "samples") if given.get(name) is None]:
         raise WorkbenchError(
             f"The frame lacks {', '.join(missing)}. It needs arm, metric, unit, origin (such as 'measured' or "
@@ -57,15 +59,17 @@ def _measurement(line: dict[str, Any]) -> Measurement:
         )
     conditions = {str(name): value for name, value in given.items() if name not in (*FIELDS, *SUMMARIES)}
     row = Measurement(**{name: given[name] for name in FIELDS if name in given}, conditions=conditions)
-    if not math.isclose(given.get("median", row.median), row.median):
+    if not math.isclose(real_number("median", given.get("median", row.median), -math.inf), row.median):
         raise WorkbenchError(f"The median of {row.arm} is not that of its samples. Change those too, or drop them.")
     return row
 
 
 def from_frame(data: Data) -> list[Measurement]:
     """A column that results do not know becomes a condition."""
-    if not hasattr(data, "to_dict"):
-        rows = list(data) if isinstance(data, Iterable) else [data]
+    import pandas
+
+    if not isinstance(data, pandas.DataFrame | pandas.Series):
+        rows = list(data) if np.iterable(data) and not isinstance(data, str | bytes | Mapping) else [data]
         if not all(isinstance(row, Measurement) for row in rows):
             raise WorkbenchError(f"Expected a data frame, such as `measure` returns, not {data!r:.40}.")
         return rows
@@ -74,16 +78,19 @@ def from_frame(data: Data) -> list[Measurement]:
 
 def samples_of(value: Any) -> list[Any]:
     """One number, or the numbers of a list or an array. `Measurement` refuses an item that is no number."""
-    if hasattr(value, "__array__"):  # also a column of a frame, or a tensor
+    if np.iterable(value) and not hasattr(value, "__array__") and not isinstance(value, str | bytes | Mapping):
+        value = list(value)  # such as a generator
+    try:
         return np.array(value, object).reshape(-1).tolist()
-    if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
+    except ValueError:  # arrays of different shapes
         return [value]
-    return [number for item in value for number in samples_of(item)]
 
 
 def claimed_ratios(claim: Any) -> list[Measurement]:
     """The rows of a claim that is given as ratio rows, or as one ratio's samples."""
-    if "samples" in getattr(claim, "keys", tuple)():  # a frame, or one of its lines
+    import pandas
+
+    if isinstance(claim, pandas.DataFrame | pandas.Series) and "samples" in claim:
         rows = from_frame(claim)
     else:
         rows = [Measurement(arm="the claim", metric="ratio", unit=RATIO_UNIT, samples=samples_of(claim))]
@@ -98,6 +105,10 @@ def speedup(data: Data, over: Any, on: str = "arm") -> "DataFrame":
     If there are several of those, each row is set against the one with its own arm and conditions.
     """
     rows = from_frame(data)
+    instance_of("on", on, str, "a column's name")
+    over = over.item() if isinstance(over, np.generic) else over
+    if not isinstance(over, str | int | float | None):
+        raise WorkbenchError(f"over must be one value of the column {on}, not {over!r:.40}.")
     if not (baselines := [row for row in rows if row.get(on) == over]):
         known = ", ".join(dict.fromkeys(repr(row.get(on)) for row in rows))
         raise WorkbenchError(f"No row has {on} = {over!r}. There are: {known}.")
@@ -112,6 +123,8 @@ def speedup(data: Data, over: Any, on: str = "arm") -> "DataFrame":
                 f"A speedup needs, for {row.arm}, one time or rate of {over!r} with the same "
                 f"{', '.join(['unit', *telling])}. Select the rows first, with frame.query(...)."
             )
+        if row.is_time and 0 in row.samples:
+            raise WorkbenchError(f"{row.arm} has a time of 0, so it has no speedup. Time more work at once.")
         gain = ratio(row, own[0])
         samples = [1 / sample for sample in gain.samples] if row.is_time else gain.samples
         gains.append(replace(gain, samples=samples, conditions=row.conditions | {"over": str(over)}))
@@ -121,7 +134,8 @@ def speedup(data: Data, over: Any, on: str = "arm") -> "DataFrame":
 def predicted(data: Data, values: Iterable[float], error: float = 0.0) -> "DataFrame":
     """Estimates for the same rows: one value for each. With an `error`, as a share, each gets that range."""
     rows = from_frame(data)
-    if len(values := list(values)) != len(rows):
+    values = [real_number("Each prediction", value, -math.inf) for value in samples_of(values)]
+    if len(values) != len(rows):
         raise WorkbenchError(f"There are {len(rows)} rows, but {len(values)} predictions.")
     ranges = [[value] for value in values]
     if real_number("error", error, 0):
@@ -139,15 +153,32 @@ def _varied(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(name for (_, name), values in seen.items() if len(values) > 1))
 
 
-def read_results(path: str | os.PathLike[str], origin: str = "measured") -> "DataFrame":
-    """A results file, or all under a folder, with one line for each row. `origin` may also be "all"."""
+def _results_behind(table: Path) -> Path:
+    """The JSON files hold the same as a CSV file, with exact text and types."""
+    if table.with_suffix(".json").exists():
+        return table.with_suffix(".json")
+    if table.name != ALL_ROWS:
+        raise WorkbenchError(f"There is no {table.stem}.json beside {table}. Read that table with pandas.read_csv.")
+    return table.parent
+
+
+def read_results(path: str | os.PathLike[str], origin: str = "measured", *, skip_damaged: bool = False) -> "DataFrame":
+    """A results file, or all under a folder, with one line for each row. `origin` may also be "all".
+
+    A file that cannot be read is an error. With `skip_damaged`, it is left out with a warning.
+    """
     one_of("origin", origin, [*ORIGINS, "all"])
-    place = Path(path).expanduser()
-    if place.suffix == ".csv" and place.is_file():  # the JSON files hold the same, with exact text and types
-        place = place.with_suffix(".json") if place.with_suffix(".json").exists() else place.parent
+    skip_damaged = truth_value("skip_damaged", skip_damaged)
+    place = path_of("path", path)
+    if place.suffix == ".csv" and os.path.isfile(place):
+        place = _results_behind(place)
     runs, problems = read_runs([place], lambda file: not is_foreign(file) and is_current(file, place))
+    problems = cut_tables(place) + problems
     if not runs:
         raise WorkbenchError(f"{problems[0]} Name a results file, or a folder that a run or a sweep wrote.")
+    if problems and not skip_damaged:
+        more = f" In all, {len(problems)} files cannot be read." if problems[1:] else ""
+        raise WorkbenchError(f"{problems[0]}{more} To read the other files, pass skip_damaged=True.")
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
     pairs = [(run, row) for run in runs for row in run.results.rows if origin in (row.origin, "all")]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, instance_of, path_of
 from workbench.files import shipped
 from workbench.results.format import Measurement, Results, read_file
 from workbench.results.statistics import ratio, times
@@ -68,7 +68,7 @@ def summary(rows: list[Measurement]) -> list[str]:
 
 
 def read_good(path: Path) -> Results:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise WorkbenchError(f"There is no file {path}. Name the one that `workbench gpu-check` wrote.")
     results = read_file(path)
     if results.lesson != NAME:
@@ -91,15 +91,17 @@ def _shipped_cards() -> Iterator[Results]:
 
 def recorded_on_gpus(experiment: str, file: str | os.PathLike[str] | None = "") -> list[list[Measurement]]:
     """For each card, its F16 rows of one experiment: from `file`, or without one from all of `data/recorded/`."""
+    instance_of("experiment", experiment, str, "an experiment's name")
+    path = None if file is None or (isinstance(file, str) and not file) else path_of("file", file)
     cards = [
         [
             replace(row, origin="recorded", source=f"{results.machine.get('gpu')} with {row.model}")
             for row in results.rows
             if row.experiment == experiment and row.weight_type == "f16"
         ]
-        for results in ([read_good(Path(str(file)).expanduser())] if file else _shipped_cards())
+        for results in ([read_good(path)] if path else _shipped_cards())
     ]
-    if file and not cards[0]:
+    if path and not cards[0]:
         warnings.warn(
             f"{file} has no rows of {experiment!r}. Run `workbench gpu-check` again to get them.", stacklevel=1
         )

@@ -1,6 +1,5 @@
 """Find and read the results files under a folder, whichever command wrote it."""
 
-import csv
 import functools
 import json
 import os
@@ -13,6 +12,8 @@ from workbench.files import Stamp, stamp_of
 from workbench.outputs import EARLIER
 from workbench.results.format import Results, read_file
 
+ALL_ROWS = "results.csv"  # of a run or a sweep
+CSV_START = "lesson,experiment,arm,"
 POINTS = "points"  # in a sweep's folder: POINTS/NAME is a point's first run, and RERUNS/NAME/PASS a later one
 RERUNS = "reruns"
 DONE = ".done"  # written last, so a point counts only when all its files are whole
@@ -30,8 +31,11 @@ class Run:
 
 def results_files(place: Path) -> list[Path]:
     """Of a run, a sweep or a notebook's output_dir. What `earlier/` holds is not this run's."""
-    if place.is_file():
+    if os.path.isfile(place):
         return [place]
+
+    if not os.path.isdir(place):
+        return []
 
     def counts(file: Path) -> bool:
         parts = file.relative_to(place).parts
@@ -42,12 +46,21 @@ def results_files(place: Path) -> list[Path]:
 
 
 def is_foreign(file: Path) -> bool:
-    """Whether this is JSON of another kind, such as a trace or a reader's own table, and not damaged results."""
+    """Whether this is JSON of another kind, such as a trace or a reader's own table, and not damaged results.
+
+    Results are known by their keys, or by the table of rows beside them.
+    """
     try:
         first, _ = json.JSONDecoder().raw_decode(file.read_text("utf-8-sig").lstrip())
     except (OSError, ValueError, RecursionError):
         return False
-    return not (isinstance(first, dict) and first.keys() >= {"format", "rows"})
+    if isinstance(first, dict) and (first.keys() >= {"format", "rows"} or first.keys() >= {"lesson", "takeaway"}):
+        return False
+    try:
+        with file.with_suffix(".csv").open(encoding="utf-8-sig", errors="replace") as table:
+            return not (table.read(len(CSV_START)) == CSV_START and file.stem != Path(ALL_ROWS).stem)
+    except OSError:
+        return True
 
 
 def is_current(file: Path, place: Path) -> bool:
@@ -55,14 +68,26 @@ def is_current(file: Path, place: Path) -> bool:
     point = file.parent
     if point.parent.name != POINTS or place.resolve() in (point, file):
         return True
-    table = point.parent.parent / "results.csv"
-    return (point / DONE).exists() and (not table.exists() or point.name in _points_in(table, stamp_of([table])))
+    table = point.parent.parent / ALL_ROWS
+    digest = point.name.rpartition("-")[2]  # the table may have quoted the lesson's name
+    return (point / DONE).exists() and (not table.exists() or f"-{digest}" in _text_of(table, stamp_of([table])))
 
 
 @functools.lru_cache(maxsize=1)
-def _points_in(table: Path, _stamp: Stamp) -> set[str]:
-    with table.open(encoding="utf-8-sig", errors="replace", newline="") as opened:
-        return {line.get("point", "").lstrip("'") for line in csv.DictReader(opened)}
+def _text_of(table: Path, _stamp: Stamp) -> str:
+    return table.read_text("utf-8", "replace")
+
+
+def cut_tables(place: Path) -> list[str]:
+    """A message for each sweep's table under `place` that is cut short, since `is_current` then misses points."""
+    tables = dict.fromkeys(
+        file.parents[2] / ALL_ROWS for file in results_files(place) if file.parent.parent.name == POINTS
+    )
+    return [
+        f"{table} is cut short. Run the sweep again, which rewrites it."
+        for table in tables
+        if table.is_relative_to(place) and table.exists() and not table.read_bytes().endswith(b"\n")
+    ]
 
 
 def _reruns(file: Path) -> list[Path]:
@@ -94,7 +119,7 @@ def read_runs(
     common = os.path.commonpath([place.parent for place in places]) if on_one_drive else None
     for place in places:
         if not (files := list(filter(wanted, results_files(place)))):
-            problems.append(f"{place} holds no results file." if place.exists() else f"{place} does not exist.")
+            problems.append(f"{place} holds no results file." if os.path.exists(place) else f"{place} does not exist.")
         found = read(files)
         lessons = [results.lesson for results in found.values()]
         for file, results in found.items():

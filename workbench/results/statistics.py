@@ -5,22 +5,24 @@ Timings vary by factors, not by amounts, so all the arithmetic here is on their 
 
 import math
 import numbers
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, real_number
 from workbench.results.format import Measurement, Results
 
 RATIO_UNIT = "×"
 DISTURBED = "Disturbed: other programs were using the CPU, so close them and run this again for timings you can trust."
 INCONCLUSIVE = "Inconclusive: the difference is within this run's noise, so raise repeats and run it again."
 CONFIDENCE = 0.95
-DRIFT = 0.07  # the least that a run's median is taken to vary by from one run to the next, as a standard deviation
-ERRORS_OF_ONE_RUN = 2.0  # standard errors on each side of a 95% interval
-ERRORS_OF_RERUNS = 2.5  # more, because a sweep looks at the interval again after every pass
+# A sweep looks at its interval again after every pass, and a few runs may agree by chance. So the interval between runs
+# is never narrower than so many standard errors, nor than a standard deviation of LEAST_DRIFT would make it.
+LEAST_ERRORS = 2.5
+LEAST_DRIFT = 0.07
 
 
 def ratio(row: Measurement, baseline: Measurement) -> Measurement:
@@ -40,11 +42,11 @@ def interval(ratios: Sequence[float]) -> tuple[float, float] | None:
     """Student's t interval for the typical ratio, widened to hold the median. One round gives none."""
     if len(ratios) < 2 or min(ratios) <= 0:
         return None
-    from scipy.special import stdtrit  # slow to import
+    from scipy import stats  # slow to import
 
     logs = np.log(ratios)
-    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
-    low, high = np.exp([logs.mean() - margin, logs.mean() + margin]).tolist()
+    error = max(logs.std(ddof=1) / math.sqrt(len(logs)), sys.float_info.min)  # scipy takes no spread of 0
+    low, high = np.exp(stats.t.interval(CONFIDENCE, len(logs) - 1, logs.mean(), error)).tolist()
     median = float(np.median(ratios))
     return min(low, median), max(high, median)
 
@@ -64,9 +66,10 @@ def times(value: float) -> str:
 
 def ratio_text(ratios: Sequence[float]) -> str:
     """The median with its interval, for a sentence."""
-    rounds = np.array(ratios, object)
-    if rounds.ndim != 1 or not len(rounds) or not all(isinstance(value, numbers.Real) for value in rounds):
+    rounds = list(ratios) if np.iterable(ratios) and not isinstance(ratios, bytes | Mapping) else []
+    if not rounds or not all(isinstance(value, numbers.Real) for value in rounds):
         raise WorkbenchError('ratio_text takes one ratio for each round, such as speedups["samples"].iloc[0].')
+    ratios = [real_number("Each ratio", value, -math.inf) for value in rounds]
     median = times(float(np.median(ratios)))
     if (bounds := interval(ratios)) is None:
         return f"{median} (one round, so this run cannot tell it from 1×)"
@@ -103,22 +106,18 @@ def difference(runs: Sequence[Measurement], baselines: Sequence[Measurement]) ->
     """Each list holds one case from one or more runs. None if the noise is unknown.
 
     The samples of a run lie close in time, so they say little about the next run. What counts is how the runs' medians
-    vary, and that is taken to be at least DRIFT.
+    vary, and that takes two runs on each side.
     """
-    sides = (runs, baselines)
-    if any(sum(len(row.samples) for row in side) < 2 or min(row.low for row in side) <= 0 for side in sides):
+    fewer = min(len(runs), len(baselines))
+    if fewer < 2 or min(row.low for row in (*runs, *baselines)) <= 0:
         return None
-    medians = [np.log([row.median for row in side]) for side in sides]
-    fewer = min(map(len, medians))
-    if fewer == 1:
-        within = sum(
-            np.log(side[0].samples).var(ddof=1) / len(side[0].samples) for side in sides if side[0].samples[1:]
-        )
-        margin = ERRORS_OF_ONE_RUN * math.sqrt(2 * DRIFT**2 + within)
-    else:
-        squares = sum(((side - side.mean()) ** 2).sum() for side in medians)
-        drift = max(DRIFT, math.sqrt(squares / (len(runs) + len(baselines) - 2)))
-        margin = ERRORS_OF_RERUNS * drift * math.sqrt(1 / len(runs) + 1 / len(baselines))
+    from scipy import stats  # slow to import
+
+    medians = [np.log([row.median for row in side]) for side in (runs, baselines)]
+    freedom = len(runs) + len(baselines) - 2
+    drift = math.sqrt(sum(len(side) * side.var() for side in medians) / freedom)
+    spread = max(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * drift, LEAST_ERRORS * max(drift, LEAST_DRIFT))
+    margin = spread * math.sqrt(1 / len(runs) + 1 / len(baselines))
     centre = medians[0].mean() - medians[1].mean()
     middle, low, high = np.exp([centre, centre - margin, centre + margin]).tolist()
     return Difference(middle, low, high, fewer)

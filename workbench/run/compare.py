@@ -15,7 +15,7 @@ from workbench.lab.store import IMAGE_KINDS
 from workbench.measure.machine import machine_text
 from workbench.outputs import locked, make_room
 from workbench.results import comparison
-from workbench.results.comparison import HIGHER, LOWER, Entry, Group
+from workbench.results.comparison import HIGHER, LOWER, NOISE_UNKNOWN, Entry, Group
 from workbench.results.format import Chart
 from workbench.results.runs import Run, read_runs, results_files
 from workbench.results.tables import csv_record, row_columns, write_csv
@@ -78,6 +78,11 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
                 f"No two points have the same arm and conditions in {group.experiment}, so they are not compared. "
                 "Give an arm the same name at every point."
             )
+    if any(e.verdict == NOISE_UNKNOWN and e.lacks_only_runs and comparison.is_timing(e.row) for e in entries):
+        warnings.append(
+            "Noise unknown: a single run does not show how far a machine drifts from one run to the next. "
+            "`workbench sweep` runs each point again to find out, unless --passes is 1."
+        )
     if disturbed := dict.fromkeys(entry.run.label for entry in entries if not entry.quiet_rows):
         warnings.append(f"Disturbed: other programs took CPU time during {'; '.join(disturbed)}.")
     template = TEMPLATES.get_template("comparison.html")

@@ -13,15 +13,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from workbench.files import NOTICE_LABELS
+from workbench.lab.parameters import INJECTED, as_json
 from workbench.run.kernel import KERNEL_NAME, kernel_home, private_transport
 from workbench.run.notebooks import read_notebook
+from workbench.run.values import python_source
 from workbench.signals import kill_tree
+
+INJECTED_TAG = "injected-parameters"
 
 
 def _place(count: int, source: str) -> str:
@@ -88,6 +93,19 @@ def _kernel_manager(env: dict[str, str] | None) -> Iterator[type]:
                     kill_tree(process.pid)
 
 
+def _with_parameters(notebook: Any, parameters: dict[str, Any]) -> Any:
+    """A copy with the cell that papermill would add. Papermill's own turns tuples, sets and a dict's keys into text."""
+    notebook = copy.deepcopy(notebook)
+    if parameters:
+        cells = [cell for cell in notebook.cells if INJECTED_TAG not in cell.metadata.get("tags", [])]
+        tagged = [index for index, cell in enumerate(cells) if "parameters" in cell.metadata.get("tags", [])]
+        source = INJECTED + "".join(f"{name} = {python_source(value)}\n" for name, value in parameters.items())
+        cells.insert(max(tagged, default=-1) + 1, nbformat.v4.new_code_cell(source, metadata={"tags": [INJECTED_TAG]}))
+        notebook = nbformat.v4.upgrade(notebook)  # the new cell has an id, which older formats lack
+        notebook.cells = cells
+    return notebook
+
+
 def execute(
     path: Path,
     parameters: dict[str, Any],
@@ -110,9 +128,8 @@ def execute(
     try:
         with _kernel_manager(env) as manager:
             papermill.execute_notebook(
-                copy.deepcopy(run.notebook),
+                _with_parameters(run.notebook, parameters),
                 None,
-                parameters,
                 kernel_name=KERNEL_NAME,
                 language="python",
                 progress_bar=False,
@@ -135,5 +152,6 @@ def execute(
         )
         run.failure = f"{place}: {_reason(error, timeout)}"
     run.notebook.metadata.get("papermill", {}).pop("input_path", None)
+    run.notebook.metadata.setdefault("papermill", {})["parameters"] = as_json(parameters)
     run.seconds = time.monotonic() - start
     return run

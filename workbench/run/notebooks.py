@@ -7,8 +7,9 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import read_text, shipped
-from workbench.lab.parameters import assignments, check_names, from_text, split_list
+from workbench.lab.parameters import assignments, check_names
 from workbench.measure.turns import MOST_REPEATS
+from workbench.run.values import COLLECTIONS, typed
 
 TRACK = "build"
 LESSONS_FOLDER = Path("lessons")  # where `workbench lab` keeps the reader's notebooks by default
@@ -91,18 +92,15 @@ def defaults(path: Path) -> dict[str, Any]:
         ) from error
 
 
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, COLLECTIONS):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def named_files(parameters: dict[str, Any]) -> list[str]:
     """The values that could name a file which the notebook reads."""
-    values = [value for name, value in parameters.items() if name != "output_dir"]
-    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in items if isinstance(item, str)]
-
-
-def typed(text: str, default: Any) -> Any:
-    """Text from the command line, as the kind of value that the parameter's default is."""
-    if isinstance(default, str):
-        return text
-    return [from_text(item) for item in split_list(text)] if isinstance(default, list | tuple) else from_text(text)
+    return _texts({name: value for name, value in parameters.items() if name != "output_dir"})
 
 
 def check_given(names: Collection[str], known: Iterable[dict[str, Any]]) -> None:
@@ -115,7 +113,7 @@ def check_given(names: Collection[str], known: Iterable[dict[str, Any]]) -> None
 def own_parameters(given: dict[str, str], known: dict[str, Any], quick: bool) -> dict[str, Any]:
     """Those of the given parameters that a lesson with the defaults `known` has."""
     given = {"quick": "true"} | given if quick else given
-    own = {name: typed(text, known[name]) for name, text in given.items() if name in known}
+    own = {name: typed(name, text, known[name]) for name, text in given.items() if name in known}
     if isinstance(own.get("repeats"), int) and own["repeats"] > MOST_REPEATS:  # say so before any kernel starts
         whole_number("repeats", own["repeats"], 1, MOST_REPEATS)
     return own

@@ -13,10 +13,13 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.files import Stamp, read_text
 from workbench.lab.parameters import split_list
-from workbench.run.notebooks import check_given, defaults, find_lessons, own_parameters
+from workbench.run.notebooks import check_given, defaults, find_lessons, named_files, own_parameters
+from workbench.run.values import python_source
 from workbench.sources.load import stamp
 
 MOST_POINTS = 10_000
+# The parameters that name what a lesson reads. The model comes first.
+INPUTS = ("model", "prompt_file", "gpu_file", "other_file", "other_model", "target_model")
 
 
 @dataclass
@@ -37,12 +40,8 @@ class Point:
     notebook: str
     parameters: dict[str, Any]
     coordinates: dict[str, str]  # its place in the grid
-    model: str = ""  # given, or the notebook's own
-    model_stamp: Stamp = ()  # its files when the sweep was planned
-    prompt_file: str = ""
-    prompt_stamp: Stamp = ()
-    gpu_file: str = ""
-    gpu_stamp: Stamp = ()
+    # For each of INPUTS, given or the notebook's own: what it names, and those files when the sweep was planned.
+    inputs: dict[str, tuple[str, Stamp]]
 
     @property
     def label(self) -> str:
@@ -51,37 +50,33 @@ class Point:
     @functools.cached_property
     def name(self) -> str:
         """Changes with the notebook, its parameters and the files that they name, so that nothing stale is resumed."""
-        files = [(os.path.basename(path), size, changed) for path, size, changed in self.model_stamp]
-        if others := (*self.prompt_stamp, *self.gpu_stamp):
-            return self._name([files, [state for _, *state in others]])
-        return self.first_name if self._is_one_given_file or not files else self._name(files)
+        # A sweep resumes by these names, so for the same settings they must stay the same from release to release.
+        model_stamp, *other_stamps = (planned for _, planned in self.inputs.values())
+        model = str(self.parameters.get("model"))
+        files: object = [(os.path.basename(path), size, changed) for path, size, changed in model_stamp] or None
+        if others := [state for planned in other_stamps for _, *state in planned]:
+            files = [files or [], others]
+        elif len(model_stamp) < 2 and os.path.isfile(model):
+            files = (os.path.getsize(model), os.path.getmtime(model))
+        parameters = {name: _comparable(value) for name, value in self.parameters.items()}
+        content = json.dumps([self.notebook, parameters, files], sort_keys=True)
+        return f"{self.lesson}-{hashlib.sha256(content.encode()).hexdigest()[:10]}"
 
     @property
-    def first_name(self) -> str:
-        """Its name in release 0.1, which saw a change only in a model that is one file, named by a parameter."""
-        return self._name(self._given_file())
+    def named_files(self) -> list[str]:
+        """Whatever could be a file that this point reads."""
+        return [*named_files(self.parameters), *(name for name, _ in self.inputs.values())]
 
     @property
     def changed_input(self) -> str | None:
         """A file that the parameters name, if it has changed since the sweep was planned."""
-        stamps = [
-            (self.model, self.model_stamp),
-            (self.prompt_file, self.prompt_stamp),
-            (self.gpu_file, self.gpu_stamp),
-        ]
-        return next((name for name, planned in stamps if name and stamp(name) != planned), None)
+        return next((name for name, planned in self.inputs.values() if name and stamp(name) != planned), None)
 
-    @property
-    def _is_one_given_file(self) -> bool:
-        return len(self.model_stamp) == 1 and self._given_file() is not None
 
-    def _given_file(self) -> tuple[int, float] | None:
-        model = str(self.parameters.get("model"))
-        return (os.path.getsize(model), os.path.getmtime(model)) if os.path.isfile(model) else None
-
-    def _name(self, model_files: object) -> str:
-        content = json.dumps([self.notebook, self.parameters, model_files], sort_keys=True)
-        return f"{self.lesson}-{hashlib.sha256(content.encode()).hexdigest()[:10]}"
+def _comparable(value: Any) -> Any:
+    """What JSON holds exactly stays as it is. Any other value is named by its source."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return value if all(isinstance(item, str | int | float | None) for item in items) else {"": python_source(value)}
 
 
 def grid_flags(flags: list[str]) -> dict[str, list[str]]:
@@ -93,10 +88,6 @@ def grid_flags(flags: list[str]) -> dict[str, list[str]]:
             raise WorkbenchError(f"--grid takes NAME=VALUE,VALUE,…, not {flag!r}.")
         grid.setdefault(name.strip(), []).extend(split_list(values))
     return grid
-
-
-def _text(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def read_plan(path: str) -> Plan:
@@ -116,12 +107,12 @@ def read_plan(path: str) -> Plan:
             )
 
     def items(value: Any) -> list[str]:
-        return list(map(_text, value)) if isinstance(value, list) else split_list(_text(value))
+        return list(map(str, value)) if isinstance(value, list) else split_list(str(value))
 
     return Plan(
         items(content.get("lessons", [])),
         {name: items(values) for name, values in content.get("grid", {}).items()},
-        {name: _text(value) for name, value in content.get("parameters", {}).items()},
+        {name: str(value) for name, value in content.get("parameters", {}).items()},
         content.get("quick", False),
     )
 
@@ -147,8 +138,8 @@ def points(plan: Plan) -> list[Point]:
             parameters = own_parameters(plan.parameters | place, known[path], plan.quick)
             if "fit" in known[path] and not plan.quick:  # the points' sizes must not follow the machine's mood
                 parameters.setdefault("fit", False)
-            names = [str((known[path] | parameters).get(name) or "") for name in ("model", "prompt_file", "gpu_file")]
-            model, prompt, gpu = ((name, stamp_once(name) if name else ()) for name in names)
-            point = Point(path.stem, notebook, parameters, place, *model, *prompt, *gpu)
+            names = {name: str((known[path] | parameters).get(name) or "") for name in INPUTS}
+            inputs = {name: (text, stamp_once(text) if text else ()) for name, text in names.items()}
+            point = Point(path.stem, notebook, parameters, place, inputs)
             found[point.name] = point
     return list(found.values())

@@ -67,7 +67,7 @@ def linked(body: str, present: Collection[str], root: str) -> str:
     targets |= {name: root + page for name, page in PAGES.items() if present or not root}
 
     def relink(link: re.Match[str]) -> str:
-        return f'<a href="{targets[link[1]]}">{link[2]}</a>' if link[1] in targets else link[2]
+        return TEMPLATES.get_template("link.html").render(target=targets.get(link[1]), html=link[2])
 
     return re.sub(r'<a href="(\w+\.(?:ipynb|md))">(.*?)</a>', relink, body)
 

@@ -1,5 +1,6 @@
 """`workbench run`: execute lessons one after another, and leave a folder that can be mailed."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,15 @@ import nbformat
 
 from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce, write_text
-from workbench.outputs import EARLIER, last_runs_names, locked, make_room
+from workbench.outputs import EARLIER, last_runs_names, locked, make_room, set_aside
 from workbench.results.format import Results, read_file
-from workbench.results.runs import is_foreign
+from workbench.results.runs import ALL_ROWS, is_foreign
 from workbench.results.tables import write_rows
 from workbench.run import report
 from workbench.run.execute import execute
 from workbench.run.notebooks import course_pages, defaults, named_files, read_notebook, title
 
 INDEX = "index.html"
-ALL_ROWS = "results.csv"
 OWN_NAMES = [INDEX, ALL_ROWS, *report.PAGES.values()]
 
 
@@ -43,6 +43,7 @@ def run_lesson(
     outcome = report.Outcome(path.stem, title(run.notebook), run.seconds, run.failure)
     try:
         outcome.results = _results_in(folder)
+        set_aside(folder, [f"{path.stem}.ipynb", f"{path.stem}.html"])  # the lesson may have written such a file
         write_text(folder / f"{path.stem}.ipynb", nbformat.writes(run.notebook))
         page = report.lesson_page(run.notebook, outcome, index)
         write_text(folder / f"{path.stem}.html", report.linked(page, (), "../"))
@@ -93,10 +94,25 @@ def _write_report(folder: Path, planned: list[str], done: dict[str, report.Outco
         write_text(_page(folder, name), report.linked(done[name].page, present, "../"))
 
 
-def run_lessons(lessons: dict[Path, dict[str, Any]], folder: Path, timeout: float) -> list[report.Outcome]:
-    """Run each lesson with its parameters. The report is rewritten after each, so it is never behind."""
+def _report_on(outcome: report.Outcome, folder: Path, planned: list[str], done: dict[str, report.Outcome]) -> None:
+    try:
+        _write_report(folder, planned, done)
+    except WorkbenchError as error:
+        outcome.failure = outcome.failure or f"while saving: {error}"
+    ending = f"FAILED {outcome.failure}" if outcome.failure else f"done in {outcome.seconds:.0f} s"
+    for line in (ending, *outcome.caveats):
+        announce(f"{outcome.name}: {line}")
+
+
+def run_lessons(
+    lessons: dict[Path, dict[str, Any]], folder: Path, timeout: float, command_for: Callable[[list[Path]], str]
+) -> list[report.Outcome]:
+    """Run each lesson with its parameters. The report is rewritten after each, so it is never behind.
+
+    After Ctrl-C, the user is told `command_for(the lessons that are left)`.
+    """
     timeout = real_number("--timeout", timeout, 1)
-    if clash := [path for path in lessons if path.stem in (EARLIER, *OWN_NAMES)]:
+    if clash := [path for path in lessons if path.stem.lower() in (EARLIER, *OWN_NAMES)]:
         raise WorkbenchError(f"The output folder uses the name {clash[0].stem!r} itself. Rename {clash[0]}.")
     inputs = [name for path, given in lessons.items() for name in (str(path), *named_files(defaults(path) | given))]
     names = [path.stem for path in lessons]
@@ -107,15 +123,16 @@ def run_lessons(lessons: dict[Path, dict[str, Any]], folder: Path, timeout: floa
         make_room(folder, [*OWN_NAMES, *planned], inputs, staying=done)
         if done:
             announce(f"The last run in {folder} was interrupted. This report keeps its {', '.join(done)}.")
-        _write_report(folder, planned, done)
-        for path, parameters in lessons.items():
-            announce(f"{path.stem}: running")
-            done[path.stem] = outcome = run_lesson(path, parameters, folder / path.stem, timeout, f"../{INDEX}")
-            try:
-                _write_report(folder, planned, done)
-            except WorkbenchError as error:
-                outcome.failure = outcome.failure or f"while saving: {error}"
-            ending = f"FAILED {outcome.failure}" if outcome.failure else f"done in {outcome.seconds:.0f} s"
-            for line in (ending, *outcome.caveats):
-                announce(f"{path.stem}: {line}")
+        try:
+            _write_report(folder, planned, done)
+            for path, parameters in lessons.items():
+                announce(f"{path.stem}: running")
+                done[path.stem] = run_lesson(path, parameters, folder / path.stem, timeout, f"../{INDEX}")
+                _report_on(done[path.stem], folder, planned, done)
+        except KeyboardInterrupt:
+            _write_report(folder, planned, done)  # the interrupt may have come in the middle of it
+            announce(f"The report so far, with {len(done)} of {len(planned)} lessons, is {folder / INDEX}")
+            if left := [path for path in lessons if path.stem not in done]:
+                announce(f"To add the rest to it: {command_for(left)}")
+            raise
     return [done[name] for name in names]

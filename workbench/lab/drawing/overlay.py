@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.lab.drawing.style import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, canvas, number, styled
-from workbench.results.comparison import HIGHER, LOWER, WITHIN_NOISE, Entry
+from workbench.results.comparison import HIGHER, LOWER, NOISE_UNKNOWN, WITHIN_NOISE, Entry
 
 MOST_CASES = 18
 
@@ -23,6 +23,8 @@ def overlay(entries: Sequence[Entry], name: str) -> Figure:
     clear = sum(entry.verdict in (HIGHER, LOWER) for entry in entries)
     judged = clear + sum(entry.verdict == WITHIN_NOISE for entry in entries)
     title = f"{name}: {clear} of {judged} differences exceed the noise" if judged else name
+    if not judged and any(entry.verdict == NOISE_UNKNOWN for entry in entries):
+        title = f"{name}: noise unknown, so a difference may be drift between runs"
     height = 2.0 + len(cases) * min(0.14 + 0.09 * len(runs), 0.9) + 0.22 * len(runs)
     figure, axes = canvas(title, height)
     inks = (
@@ -52,7 +54,7 @@ def overlay(entries: Sequence[Entry], name: str) -> Figure:
     axes.grid(axis="x")
     disturbed = {entry.run.label for entry in entries if entry.summary.disturbed}
     labels = [" " + run[-70:] + (" (DISTURBED)" if run in disturbed else "") for run in runs]  # "_x" would be hidden
-    note = "Measured: median and range. Hollow: within the noise of the first run."
+    note = "Measured: median and range." + " Hollow: within the noise of the first run." * bool(judged)
     shown = f" {len(cases)} of {len(every)} cases shown." if len(cases) < len(every) else ""
     figure.legend(
         handles, labels, loc="outside lower left", title=note + shown, alignment="left", fontsize=9, title_fontsize=8
