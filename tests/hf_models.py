@@ -1,12 +1,9 @@
 """Tiny random transformers models, with weights large enough that a wrong detail changes the logits."""
 
-import json
-
-import tokenizers
 import torch
 import transformers
 
-from tests.support import ROOT
+from tests.sources.folders import byte_level_tokenizer
 
 # Set torch's maths library up on one thread. If two make its first call at once, the oracle can come out inexact.
 torch.ones(1).cos().sin().exp()
@@ -23,38 +20,6 @@ SIZES = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
-
-
-def byte_level_tokenizer():
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=500, initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], show_progress=False
-    )
-    tokenizer.train([str(ROOT / "data/prompts/long.txt")], trainer)
-    return tokenizer
-
-
-def sentencepiece_tokenizer():
-    """As transformers stores Llama 2's: BPE over ▁ with byte fallback."""
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
-    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    trained.train(
-        [str(ROOT / "data/prompts/long.txt")], tokenizers.trainers.BpeTrainer(vocab_size=250, show_progress=False)
-    )
-    model = json.loads(trained.to_str())["model"]
-    spellings = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
-    vocabulary, merges = (
-        {spelling: token for token, spelling in enumerate(spellings)},
-        list(map(tuple, model["merges"])),
-    )
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
-    tokenizer.normalizer = tokenizers.normalizers.Sequence(
-        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.add_special_tokens(spellings[:3])
-    return tokenizer
 
 
 def save_random_model(folder, model_type="llama", shard="1GB", **settings):

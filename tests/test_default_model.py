@@ -13,6 +13,9 @@ from tests.hf_models import hf_logits
 from tests.support import all_logits, llama_cpp_logits, mean_kl
 from workbench.measure.prompts import shipped_prompt
 from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.synth import SHAPES
+
+pytestmark = pytest.mark.slow
 
 TEXTS = [
     "Hello, world! It's 2026; we'll pay $1,234.56.",
@@ -51,6 +54,10 @@ def test_logits_and_greedy_tokens_match_transformers(oracle, tokenizer, weight_t
             ids.append(int(logits.argmax()))
             logits = engine.decode(ids[-1])
         assert hf_logits(oracle, ids[:-1])[-32:].argmax(axis=1).tolist() == ids[-32:]
+
+
+def test_the_named_shape_is_the_real_models():
+    assert SHAPES["smollm2-135m"].tensor_shapes() == wb.load().config.tensor_shapes()
 
 
 def test_q8_0_stays_close_to_float32(oracle, tokenizer):

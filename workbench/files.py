@@ -14,7 +14,7 @@ import traceback
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -237,10 +237,22 @@ def read_prompt(name: str) -> str:
     return read_text(name).rstrip(" \t\n")
 
 
+def _lock_of_entry(path: Path) -> FileLock:
+    return FileLock(path.parent / f".{path.name}.lock")
+
+
+def remove_abandoned_partials(folder: Path) -> None:
+    """Delete what killed writers left in a folder of the cache whose entries are all made under `cache_lock`."""
+    for partial in folder.glob(".*.*.partial"):
+        path = folder / partial.name[1:].rsplit(".", 2)[0]
+        with suppress(OSError), _lock_of_entry(path).acquire(timeout=0):  # a living writer holds the lock
+            remove_partials(path)
+
+
 @contextmanager
 def cache_lock(path: Path) -> Iterator[None]:
     """Let one process at a time make `path` in the cache, and sweep up after one that was killed at it."""
-    lock = FileLock(path.parent / f".{path.name}.lock")
+    lock = _lock_of_entry(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -17,6 +17,7 @@ def figures(capsys, *flags):
     return [float(figure) for figure in re.findall(r": ([\d.]+)", capsys.readouterr().out)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama-perplexity on PATH")
 @pytest.mark.parametrize("add_bos", [False, True])
 def test_the_real_model_scores_as_in_llama_perplexity(capsys, tmp_path, add_bos):

@@ -16,7 +16,10 @@ from workbench.model.family import FAMILIES
 from workbench.model.tensors import Type
 from workbench.sources.load import convert
 
-pytestmark = pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU", "ignore:A mixture of experts runs without")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU", "ignore:A mixture of experts runs without"),
+]
 
 
 def rope(kind, **settings):

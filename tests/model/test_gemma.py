@@ -9,8 +9,9 @@ import torch
 import transformers
 
 import workbench as wb
-from tests.hf_models import SIZES, hf_logits, save_random_model, sentencepiece_tokenizer
+from tests.hf_models import SIZES, hf_logits, save_random_model
 from tests.model.test_families import GEMMA, IDS, error
+from tests.sources.folders import sentencepiece_tokenizer
 from tests.support import all_logits, edit_json, llama_cpp_peer, rewrite
 from workbench import lab
 from workbench.backends.torch import backend, plain

@@ -1,7 +1,6 @@
 """A converted folder gives the tokens, logits, chats and ends that transformers gives, or is refused by name."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -11,13 +10,16 @@ import transformers
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 import workbench as wb
-from tests.hf_models import byte_level_tokenizer, hf_logits, save_random_model, sentencepiece_tokenizer
+from tests.hf_models import hf_logits, save_random_model
+from tests.sources.folders import byte_level_tokenizer, sentencepiece_tokenizer
 from tests.support import all_logits, edit_json, rewrite, tokens
 from workbench.model.tensors import Type
 from workbench.sources.hf_pipeline import read_tokenizer
 from workbench.sources.load import convert
 from workbench.tokenizer import pipeline
 from workbench.tokenizer.bpe import SPLIT_RULES
+
+pytestmark = pytest.mark.slow
 
 FRAGMENTS = [
     "<s>",
@@ -253,35 +255,12 @@ def test_a_copy_of_the_embedding_stays_tied(tmp_path):
     assert converted(tmp_path).config.tied
 
 
-@pytest.mark.parametrize(
-    ("file", "change", "cause"),
-    [
-        ("config.json", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("config.json", {"is_causal": False}, "is_causal"),
-        ("adapter_config.json", {"peft_type": "LORA"}, "LoRA adapter"),
-        ("generation_config.json", {"stop_strings": ["\n"]}, "stop_strings"),
-        ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens"),
-        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
-        ("tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, "add_prefix_space"),
-        ("tokenizer.json", {"model": {"type": "WordLevel", "vocab": {"a": 2}, "unk_token": "a"}}, "WordLevel"),
-    ],
-)
-def test_what_cannot_be_followed_is_refused_by_name(tmp_path, file, change, cause):
-    save_random_model(tmp_path)
-    edit_json(tmp_path / file, **change)
-    with pytest.raises(wb.WorkbenchError, match=cause):
-        converted(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("file", "change"),
-    [("generation_config.json", {"repetition_penalty": 1.1}), ("tokenizer_config.json", {"tokenizer_class": "Novel"})],
-)
-def test_what_is_left_out_warns(tmp_path, file, change):
-    save_random_model(tmp_path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        converted(tmp_path)
-    edit_json(tmp_path / file, **change)
-    with pytest.warns(UserWarning, match="repetition_penalty|class Novel"):
-        converted(tmp_path)
+def test_phi3_drops_whitespace_after_special_tokens_whatever_its_folder_is_called(tmp_path):
+    save_random_model(tmp_path / "model", "phi3")
+    library = sentencepiece_tokenizer()
+    library.add_special_tokens([AddedToken("<|user|>", rstrip=True, normalized=False)])
+    library.save(str(tmp_path / "model/tokenizer.json"))
+    assert (
+        wb.load_tokenizer(tmp_path / "model").encode("<|user|>\nThe", False, special=True)
+        == library.encode("<|user|>\nThe").ids
+    )

@@ -7,18 +7,32 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import all_logits, llama_cpp_logits, quantised, random_model, rewrite, tokens
+from tests.sources.folders import save_llama
+from tests.support import all_logits, llama_cpp_logits, quantised, rewrite, tokens
 from workbench import lab
 from workbench.cli import main
+from workbench.sources.load import load_file
 from workbench.sources.synth import SHAPES
 
 Type = gguf.GGMLQuantizationType
+WIDE = replace(SHAPES["tiny"], width=256, ffn_width=512, head_size=64)  # K-quants need rows of 256
 
 
 @pytest.fixture(scope="module")
-def q4_k_m(tmp_path_factory):
-    wide = random_model(tmp_path_factory, replace(SHAPES["tiny"], width=256, ffn_width=512, head_size=64))
-    return quantised(wide.path, wide.path.with_name("m.gguf"), "Q4_K_M")
+def q4_k_m():
+    return lab.load_slice(WIDE, "q4_k_m").path
+
+
+@pytest.fixture(scope="module")
+def q3_k_m(q4_k_m, tmp_path_factory):
+    """Q3_K wherever the other file has Q4_K. Bytes of 0 are valid blocks."""
+    tensors = {
+        name: (np.zeros((tensor.rows, tensor.shape[-1] // 256 * 110), np.uint8), Type.Q3_K)
+        for name, tensor in wb.load(q4_k_m).tensors.items()
+        if tensor.kind == Type.Q4_K
+    }
+    keys = {"general.file_type": int(gguf.LlamaFileType.MOSTLY_Q3_K_M), "general.name": "wide"}
+    return rewrite(q4_k_m, tmp_path_factory.mktemp("models") / "m.gguf", keys, tensors)
 
 
 def test_a_mixed_file_keeps_its_name_its_types_and_its_size(q4_k_m, capsys):
@@ -45,30 +59,63 @@ def test_torch_runs_its_own_values(q4_k_m, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "nearest"), [("q4_k_m", "q4_0"), ("q5_k_s", "q5_0"), ("iq4_xs", "q8_0")])
-def test_any_models_weight_type_can_be_passed_on(name, nearest):
-    """Programs and lessons do so: `wb.load(other, model.weight_type)`."""
-    with pytest.warns(UserWarning, match=f"Only llama-quantize makes {name}, so this model is converted to {nearest}"):
-        assert wb.load("synth:tiny", name).weight_type == nearest
-    assert lab.load_slice("tiny", name).weight_type == nearest
-    roofs = lab.Roofs(1e9, 1e9, 1e12)
-    assert lab.predicted_seconds(SHAPES["tiny"], name, 1, 0, roofs) == lab.predicted_seconds(
-        SHAPES["tiny"], nearest, 1, 0, roofs
-    )
+def test_a_widened_file_is_named_for_what_runs_and_for_what_it_was(q3_k_m):
+    for model in (wb.load(q3_k_m), wb.load(q3_k_m, "q3_k_m"), wb.load(q3_k_m, "q8_0")):
+        conditions = lab.conditions(wb.Engine(model))
+        assert (conditions["weight_type"], conditions["model"]) == ("q8_0", "wide (from Q3_K_M)")
+        assert model.stored_type == "q3_k_m"
 
 
-def test_what_the_first_release_did_with_such_a_file_still_runs(q4_k_m, capsys):
-    from workbench.measure.cost import BYTES_PER_WEIGHT
+def test_a_few_widened_tensors_do_not_rename_a_mix(q4_k_m, tmp_path):
+    tensors = {"blk.0.attn_q.weight": (np.zeros((256, 136), np.uint8), Type.IQ4_XS)}
+    model = wb.load(rewrite(q4_k_m, tmp_path / "m.gguf", tensors=tensors))
+    assert (model.weight_type, model.name) == ("q4_k_m", wb.load(q4_k_m).name)
 
-    assert BYTES_PER_WEIGHT[wb.load(q4_k_m).weight_type] == 4.5 / 8
-    assert main(["bench", "-m", str(q4_k_m), "--type", "q8_0", "-p", "4", "-n", "0", "-r", "1"]) == 0
-    assert "Q4_K_M" in capsys.readouterr().out
+
+@pytest.mark.parametrize("weight_type", ["q5_k_m", "q4_k_s", "q6_k", "iq4_xs"])
+def test_a_type_that_only_llama_cpp_makes_is_refused_for_other_weights(q4_k_m, odd_file, tmp_path, weight_type):
+    for source in (save_llama(tmp_path), odd_file, q4_k_m):
+        with pytest.raises(wb.WorkbenchError, match=f"does not hold {weight_type} weights.*llama-quantize"):
+            wb.load(source, weight_type)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("q4_k_m", Type.Q4_K), ("q5_k_s", Type.Q5_K), ("q6_k", Type.Q6_K)])
+def test_a_random_model_really_has_a_k_quants_type(name, kind):
+    """Lessons pass a file's type on: `lab.load_slice(shape, model.weight_type)`."""
+    model = lab.load_slice(WIDE, name)
+    assert model.weight_type == name and model.weights.layers[0].gate_up.kind == kind
+    assert model.tensors["blk.0.ffn_up.weight"].floats().std() == pytest.approx(256**-0.5, rel=0.6)
+    assert np.isfinite(wb.Engine(model).prefill(tokens(9))).all()
+
+
+def test_no_random_model_has_a_type_without_a_kernel():
+    with pytest.raises(wb.WorkbenchError, match="no kernel for iq4_xs"):
+        wb.load("synth:tiny", "iq4_xs")
+
+
+@pytest.mark.parametrize("weight_type", ["q8_0", "q4_0", "f16"])
+def test_bench_refuses_a_type_that_the_file_does_not_run_in(q4_k_m, q3_k_m, capsys, weight_type):
+    for file, own in ((q4_k_m, "q4_k_m"), (q3_k_m, "q3_k_m")):
+        assert main(["bench", "-m", str(file), "--type", weight_type, "-p", "4", "-n", "0", "-r", "1"]) == 1
+        assert f"holds {own} weights, not {weight_type}" in capsys.readouterr().err
+        assert load_file(file, own.upper()) == file
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q5_K_M", "Q6_K"])
+def test_a_random_k_quant_has_the_types_of_llama_quantize_and_runs_in_llama_cpp(tmp_path, recipe):
+    ours = lab.load_slice(WIDE, recipe)
+    theirs = wb.load(quantised(lab.load_slice(WIDE, "f32").path, tmp_path / "m.gguf", recipe))
+    assert {name: own.kind for name, own in ours.tensors.items()} == {n: t.kind for n, t in theirs.tensors.items()}
+    expected = llama_cpp_logits(ours.path, tokens(20))
+    assert np.abs(all_logits(wb.Engine(ours), tokens(20)) - expected).mean() < 6e-2 * expected.std()
 
 
 def test_a_label_does_not_rename_wide_tensors(odd_file, tmp_path):
     assert wb.load(rewrite(odd_file, tmp_path / "m.gguf", {"general.file_type": 15})).weight_type == "f32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_type", ["q4_0", "q4_1", "q5_0", "q5_1"])
 def test_a_conversion_writes_the_bytes_of_llama_quantize(tmp_path, weight_type):
     for kind in ("f32", weight_type):

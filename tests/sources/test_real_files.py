@@ -41,21 +41,23 @@ def test_other_types_are_converted_and_one_line_says_so(model, odd_file, tmp_pat
     assert np.abs(wb.Engine(mixed).prefill(tokens(9)) - wb.Engine(expected).prefill(tokens(9))).max() < 0.05
 
 
-@pytest.mark.parametrize("recipe", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"])
 def test_k_quants_hold_the_values_that_llama_cpp_reads(tmp_path_factory, tmp_path, recipe):
     """The default model is too narrow for K-quants in most of its matrices."""
     wide = random_model(tmp_path_factory, replace(SHAPES["tiny"], width=256, ffn_width=512, head_size=64))
     path = quantised(wide.path, tmp_path / "m.gguf", recipe)
-    assert Type[recipe[:4]] in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    assert Type[recipe.removesuffix("_M")] in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
     decoded = wb.load(quantised(path, tmp_path / "decoded.gguf", "F32")).tensors
     for name, tensor in wb.load(path, "f32").tensors.items():
         np.testing.assert_allclose(tensor.floats(), decoded[name].floats(), rtol=0, atol=1e-6)
-    assert wb.load(path).weight_type == recipe.lower()
+    assert wb.load(path).weight_type == (recipe.lower() if recipe[:2] in ("Q4", "Q5", "Q6") else "q8_0")
     theirs = llama_cpp_logits(path, tokens(64))
     ours = all_logits(wb.Engine(wb.load(path)), tokens(64))
     assert np.abs(ours - theirs).mean() < 6e-2 * theirs.std()  # both round activations to 8 bits, as for Q8_0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q4_0"])
 def test_the_default_model_quantised_by_llama_cpp(tmp_path, recipe):
     engine = wb.Engine(wb.load(quantised(wb.load().path, tmp_path / "m.gguf", recipe)))

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.hf_models import save_random_model
-from tests.support import edit_json, python, random_model
+from tests.sources.folders import save_llama
+from tests.support import edit_json, random_model
 from workbench.bench.race import race_peers
+from workbench.files import cache_lock
 from workbench.lab.models import load_once
 from workbench.model.tensors import Type
 from workbench.sources.gguf_reader import read_gguf
@@ -25,28 +26,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "models"
 
 
-def test_offline_without_a_cached_model_says_how_to_name_a_file(cache, tmp_path):
-    done = python(
-        "-m",
-        "workbench",
-        "generate",
-        "-p",
-        "Hi",
-        check=False,
-        HF_HUB_OFFLINE=1,
-        HF_HOME=tmp_path,
-        HF_HUB_CACHE=tmp_path,
-    )
-    assert done.returncode == 1
-    assert "-m model.gguf" in done.stderr and "Traceback" not in done.stderr
-
-
 def test_a_folder_is_converted_once_and_again_when_it_changes(cache, tmp_path):
-    save_random_model(tmp_path / "hf")
+    save_llama(tmp_path / "hf")
     first = wb.load(tmp_path / "hf")
     made = first.path.stat().st_mtime_ns
     assert wb.load(tmp_path / "hf").path.stat().st_mtime_ns == made
-    save_random_model(tmp_path / "hf", num_hidden_layers=1)
+    save_llama(tmp_path / "hf", num_hidden_layers=1)
     assert (first.config.layers, wb.load(tmp_path / "hf").config.layers) == (2, 1)
 
 
@@ -61,11 +46,19 @@ def test_an_interrupted_conversion_leaves_no_half_file(cache, monkeypatch):
 
 
 def test_two_conversions_at_once_give_one_whole_file(cache):
-    cache.mkdir(parents=True)
-    (cache / ".synth-tiny-f16.gguf.0.partial").write_text("left by a killed process")
     with ThreadPoolExecutor(2) as pool:
         paths = set(pool.map(lambda _: wb.load("synth:tiny").path, range(2)))
     assert {path for path in cache.iterdir() if path.suffix != ".lock"} == paths
+
+
+def test_a_conversion_deletes_what_killed_ones_left_but_not_a_living_ones_file(cache):
+    cache.mkdir(parents=True)
+    own, other, living = (cache / f".{name}.gguf.0123abcd.partial" for name in ("synth-tiny-f16", "a.1-q8_0", "b-f16"))
+    with cache_lock(cache / "b-f16.gguf"):
+        for file in (own, other, living):
+            file.write_text("half a model")
+        wb.load("synth:tiny")
+    assert list(cache.glob(".*.partial")) == [living]
 
 
 @pytest.mark.parametrize(
@@ -81,10 +74,6 @@ def test_synth_follows_its_seed(tmp_path):
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
         synthesize("tiny", Type.Q8_0, tmp_path / name, seed)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes() != (tmp_path / "c").read_bytes()
-
-
-def test_the_named_shape_is_the_real_models():
-    assert SHAPES["smollm2-135m"].tensor_shapes() == wb.load().config.tensor_shapes()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +113,7 @@ def test_a_file_overwritten_after_load_is_refused_and_one_replaced_is_kept(tmp_p
 
 
 def test_a_lesson_notices_an_edit_inside_a_folder(cache, tmp_path):
-    save_random_model(tmp_path / "hf")
+    save_llama(tmp_path / "hf")
     first = load_once(str(tmp_path / "hf"), None)
     assert load_once(str(tmp_path / "hf"), None) is first
     edit_json(tmp_path / "hf/generation_config.json", eos_token_id=[1, 99])

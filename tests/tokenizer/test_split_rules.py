@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import VOCABULARIES, llama_cpp_peer, rewrite
+from tests.support import VOCABULARIES, llama_cpp_peer, python, rewrite
 from workbench.tokenizer.bpe import BYTE_OF, SPLIT_RULES
 
 TEXT = "He'S we'll camelCase HTTPServer 12345 (x)\n/ a\n\n  b"
@@ -37,6 +37,7 @@ def assert_same_ids(path, oldest="0"):
         assert ours.decode(ours.encode(text)) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT_RULES)
 def test_byte_level_ids_match_llama_cpp(odd_file, tmp_path, name):
     """Any two neighbouring bytes of the texts can merge, so a wrong cut changes the ids."""
@@ -49,15 +50,21 @@ def test_byte_level_ids_match_llama_cpp(odd_file, tmp_path, name):
     assert_same_ids(path, oldest="0.3.17" if name == "pixtral" else "0")  # b6191 gives Pixtral Llama 3's rule
 
 
-def test_pixtral_has_mistrals_rule():
-    assert SPLIT_RULES["pixtral"] == SPLIT_RULES["tekken"]
+def test_a_file_without_a_pre_tokenizer_is_refused_with_a_command_that_names_one(odd_file, tmp_path):
+    old = rewrite(odd_file, tmp_path / "old.gguf", {"tokenizer.ggml.pre": None})
+    with pytest.raises(wb.WorkbenchError, match="gguf-new-metadata --pre-tokenizer NAME"):
+        wb.load(old)
+    python("-m", "gguf.scripts.gguf_new_metadata", "--pre-tokenizer", "gpt-2", old, tmp_path / "new.gguf")
+    assert wb.load(tmp_path / "new.gguf").tokenizer.encode(TEXT) == wb.load_tokenizer(odd_file).encode(TEXT)
 
 
-def test_a_missing_pre_tokenizer_warns(odd_file, tmp_path):
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        wb.load_tokenizer(rewrite(odd_file, tmp_path / "v.gguf", {"tokenizer.ggml.pre": None}))
+def test_a_file_that_asks_for_nfc_gets_it(odd_file, tmp_path):
+    plain = wb.load_tokenizer(odd_file)
+    asking = wb.load_tokenizer(rewrite(odd_file, tmp_path / "v.gguf", {"tokenizer.ggml.normalizer.nfc": True}))
+    assert asking.encode("e\u0301") == plain.encode("\u00e9") != plain.encode("e\u0301")
 
 
+@pytest.mark.slow
 def test_sentencepiece_ids_match_llama_cpp():
     if not (path := VOCABULARIES / "ggml-vocab-llama-spm.gguf").exists():
         pytest.skip(f"needs llama.cpp's {path.name} in WORKBENCH_VOCABULARIES")

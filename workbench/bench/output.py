@@ -28,6 +28,7 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
     test = timing.test
     nanoseconds = [round(seconds * 1e9) for seconds in timing.seconds]
     ratios = [theirs / own for theirs, own in zip(timing.seconds, ours.seconds, strict=True)]
+    weight_type = model.stored_type if setup.name == "llama.cpp" else model.weight_type  # it widens no type
     ci_low, ci_high = interval(ratios) or (None, None)
     return {
         "build_commit": timing.version,
@@ -36,7 +37,7 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "gpu_info": timing.gpu or "",
         "backends": "CUDA" if timing.gpu else "CPU",
         "model_filename": setup.path,
-        "model_type": f"{model.config.architecture} {model.parameters / 1e6:.0f}M {model.weight_type.upper()}",
+        "model_type": f"{model.config.architecture} {model.parameters / 1e6:.0f}M {weight_type.upper()}",
         "model_size": model.nbytes,
         "model_n_params": model.parameters,
         "n_batch": setup.batch_size,

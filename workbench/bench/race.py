@@ -140,12 +140,12 @@ def race_peers(
     threads = thread_count(threads)
     ours = Setup("workbench", str(model.path), max(prompt, generated), threads, DEFAULT_BATCH_SIZE)
     races = bench(ours, [Test(prompt, 0, 0), Test(0, generated, 0)], list(filter(installed, peers)), repeats)
-    weight_type = load(model.path).weight_type  # the file's own, which `model` may have converted
+    raced = load(model.path)  # in the file's own type, which `model` may have converted
     return [
         Measurement(
             arm=timing.setup.name + (" (float32)" if timing.setup.name == "transformers" else ""),
             model=model.name,
-            weight_type=weight_type,
+            weight_type=raced.stored_type if timing.setup.name == "llama.cpp" else raced.weight_type,
             device="cpu",
             threads=threads,
             prompt_tokens=timing.test.prompt,

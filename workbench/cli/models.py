@@ -17,6 +17,7 @@ from workbench.files import cache_folder
 from workbench.measure.machine import describe_machine
 from workbench.model.formats import WEIGHT_TYPES, Type
 from workbench.model.model import Model
+from workbench.outputs import replacing
 from workbench.sources import load as sources
 from workbench.sources.synth import NGRAM_SHAPE, SHAPES, synthesize
 
@@ -29,7 +30,8 @@ def convert(arguments: Namespace) -> None:
 
 
 def synth(arguments: Namespace) -> None:
-    synthesize(arguments.shape, WEIGHT_TYPES[arguments.type], arguments.output, arguments.seed)
+    with replacing([arguments.output]):
+        synthesize(arguments.shape, WEIGHT_TYPES[arguments.type], arguments.output, arguments.seed)
     print(arguments.output)
 
 

@@ -62,12 +62,14 @@ def _record(kind: Type) -> np.dtype[Any]:
     return np.dtype([(name, item, (count,)) for name, item, count in FIELDS[kind]])
 
 
-def random_blocks(random: np.random.Generator, kind: Type, rows: int, inputs: int) -> NDArray[np.uint8]:
-    """(rows, bytes) in which every bit is random, except that the float16 scales are small and finite."""
+def random_blocks(
+    random: np.random.Generator, kind: Type, rows: int, inputs: int, gain: float = 1
+) -> NDArray[np.uint8]:
+    """(rows, bytes) in which every bit is random, except the float16 scales. Weights are about `gain` / 5 in size."""
     weights = FORMATS[kind]
     raw = random.integers(0, 256, (rows, inputs // weights.block * weights.block_bytes), np.uint8)
     scales = raw.view(_record(kind))["scales"]
-    scales[...] = random.uniform(-1, 1, scales.shape) / 2**weights.bits / (64 if weights.has_sub_scales else 1)
+    scales[...] = random.uniform(-gain, gain, scales.shape) / 2**weights.bits / (64 if weights.has_sub_scales else 1)
     return raw
 
 

@@ -3,8 +3,9 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from workbench.errors import WorkbenchError, real_number, whole_number
+from workbench.errors import WorkbenchError, one_of, real_number, truth_value, whole_number, whole_numbers
 from workbench.model.family import FAMILIES, Family
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
 from workbench.model.kv_rounding import head_bytes
@@ -59,16 +60,23 @@ class Config:
         sizes = ("width", "ffn_width", "heads", "kv_heads", "head_size", "vocab_size", "context")
         limits = {"layers": (1, 4096)} | dict.fromkeys(sizes, (1, 2**31 - 1))
         limits |= dict.fromkeys(("window", "global_window", "unrotated", "original_context"), (0, 2**31 - 1))
+        limits |= dict.fromkeys(("ngram_size", "ngram_heads", "ngram_rows", "experts", "experts_used"), (0, 2**31 - 1))
         if self.ngram_size:
             limits |= {"ngram_size": (2, 8), "ngram_heads": (1, 16), "ngram_rows": (2, 10**8)}
         if self.experts or self.experts_used:
             limits |= {"experts": (1, 4096), "experts_used": (1, self.experts)}
+        checked: dict[str, Any] = {}  # as Python's own types, which a GGUF file can hold
         for name, (low, high) in limits.items():
-            whole_number(f"The model's {name}", getattr(self, name), low, high)
+            checked[name] = whole_number(f"The model's {name}", getattr(self, name), low, high)
         scales = ("rope_scale", "rope_gain", "embedding_scale", "residual_scale", "logit_divisor")
-        for name, least in ({"norm_eps": 0, "score_scale": 0, "rope_base": 2} | dict.fromkeys(scales, 1e-6)).items():
-            real_number(f"The model's {name}", getattr(self, name), least)
-        real_number("The model's local_rope_base", self.local_rope_base, 2 if self.local_rope_base else 0)
+        least = {"norm_eps": 0, "score_scale": 0, "rope_base": 2, "local_rope_base": 2 if self.local_rope_base else 0}
+        for name, lowest in (least | dict.fromkeys(scales, 1e-6)).items():
+            checked[name] = real_number(f"The model's {name}", getattr(self, name), lowest)
+        for name in ("tied", "yarn"):
+            checked[name] = truth_value(f"The model's {name}", getattr(self, name))
+        global_layers = whole_numbers("The model's global_layers", self.global_layers, 0, 4095)
+        vars(self).update(checked, global_layers=tuple(global_layers.tolist()))
+        one_of("The model's architecture", self.architecture, FAMILIES)
         if self.experts and (self.family.fused or self.family.post_norms):
             raise WorkbenchError(f"The engine runs no mixture of experts with the architecture {self.architecture}.")
         if self.heads % self.kv_heads or self.head_size % 2 or self.rotated % 2 or self.rotated < 0:
@@ -123,6 +131,7 @@ class Config:
 
     def visible_kv_bytes(self, tokens: int, kv_type: str = DEFAULT_KV_TYPE) -> int:
         """What attention reads at the end of so many tokens: in each layer, no more than its window."""
+        real_number("tokens", tokens, 0)
         cells = sum(min(tokens, window or tokens) for window in self.windows)
         return cells * self.kv_bytes_per_token(kv_type) // self.layers
 
@@ -137,6 +146,7 @@ class Config:
 
     def experts_touched(self, rows: float) -> float:
         """Of one layer, on average, if each row chose its experts at random."""
+        rows = real_number("rows", rows, 0)
         return self.experts * (1 - (1 - self.experts_used / self.experts) ** rows) if self.experts else 0
 
     def layer_matrices(self) -> Shapes:

@@ -93,7 +93,7 @@ def main_format(weight_type: str) -> Format:
     return WEIGHT_FORMATS.get("_".join(weight_type.lower().split("_")[:2]), FORMATS[WIDENED_TO])
 
 
-def nearest_convertible(weight_type: str) -> Type:
-    """The type of this name, or if the workbench cannot convert to that, one that runs about as wide."""
-    kind = main_format(weight_type).kind
-    return {Type.Q4_K: Type.Q4_0, Type.Q5_K: Type.Q5_0, Type.Q6_K: Type.Q5_1}.get(kind, kind)
+def weight_type_named(name: str) -> str:
+    """`name` in lower case, if it names a tensor type or one of llama.cpp's types of whole files."""
+    main_format(name)
+    return name.lower()

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, whole_number
 from workbench.files import notice_stream, stamp_of
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.config import Config
+from workbench.model.mixes import commonest_type
 from workbench.model.rope import Rope, make_rope, ropes_by_layer
-from workbench.model.tensors import Tensor, Type, decodable
+from workbench.model.tensors import Tensor, decodable
 from workbench.model.weights import Weights, arrange
 from workbench.tokenizer.tokenizer import Tokenizer
 
@@ -62,7 +62,8 @@ class Model:
         config: Config,
         tensors: dict[str, Tensor],
         tokenizer: Tokenizer,
-        file_type: str | None = None,
+        mix: str | None = None,
+        stored_type: str | None = None,
     ) -> None:
         self.name = name
         self.path = path
@@ -71,7 +72,9 @@ class Model:
         self.tokenizer = tokenizer
         self.weights = arrange(config, tensors)
         check_fits(self.path, self.nbytes)
-        self._file_type = file_type
+        # What runs: a low-bit file's name for its mix, such as "q4_k_m", or else the type of most weights.
+        self.weight_type = mix or commonest_type(tensors.values())
+        self.stored_type = stored_type or self.weight_type  # what the file holds, and so what llama.cpp would run
         self._files = files  # all parts of a split file
         self._stamp = stamp_of(files)
         self._packed: dict[Hashable, Any] = {}
@@ -89,16 +92,6 @@ class Model:
         """Of the weights, in memory."""
         return sum(tensor.nbytes for tensor in self.weights)
 
-    @property
-    def weight_type(self) -> str:
-        """The name of a low-bit file's mix, such as "q4_k_m". Otherwise the type of most weights, such as "f16"."""
-        if self._file_type:
-            return self._file_type
-        counts: Counter[Type] = Counter()
-        for tensor in self.tensors.values():
-            counts[tensor.kind] += tensor.size
-        return counts.most_common(1)[0][0].name.lower()
-
     def check_unchanged(self) -> None:
         """For whoever opens `path` again, and takes it for this model."""
         if stamp_of(self._files) != self._stamp:
@@ -106,6 +99,7 @@ class Model:
 
     def with_window(self, window: int) -> "Model":
         """The same weights, with attention that sees only the latest `window` positions; 0 is all."""
+        window = whole_number("window", window, 0, 2**31 - 1)
         changed = copy.copy(self)
         changed.config = replace(self.config, window=window, global_window=window if self.config.global_layers else 0)
         return changed

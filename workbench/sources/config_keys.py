@@ -1,6 +1,5 @@
 """A config as GGUF keys, and back."""
 
-import functools
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,6 +7,7 @@ from workbench.errors import WorkbenchError, whole_number
 from workbench.model.config import Config
 from workbench.model.family import FAMILIES, refuse_recurrent
 from workbench.sources.gguf_reader import GGUFFile
+from workbench.sources.unused_keys import refusal, refuse_unused_keys
 from workbench.tokenizer.metadata import REQUIRED
 
 # Field of `Config` -> its key, after the architecture's prefix. These are always written.
@@ -40,19 +40,11 @@ OPTIONAL_KEYS = {
     "experts_used": "expert_used_count",
 }
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(Config) if field.name in OPTIONAL_KEYS}
-# Any other key under `rope.` would change the rotation in a way that we do not know.
-ROPE_KEYS = {*KEYS.values(), *OPTIONAL_KEYS.values(), "rope.dimension_count", "rope.scale_linear"}
-ROPE_KEYS |= {"rope.scaling.type", "rope.scaling.finetuned"}
-HARMLESS = {"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1, "rope.scaling.yarn_attn_factor": 1}
 PATTERN = "attention.sliding_window_pattern"  # for each layer, whether it is local; or n, if every n-th is global
 EXPERT_WIDTH = "expert_feed_forward_length"
-# Key -> the values that change nothing, and what any other asks for.
-NOT_RUN = {
-    "final_logit_softcapping": ((0,), "soft-capped logits"),
-    "expert_shared_feed_forward_length": ((0,), "shared experts"),
-    "expert_weights_scale": ((0, 1), "scaled experts"),
-    "expert_gating_func": ((0, 1), "routing without a softmax"),
-}
+USED_KEYS = {*KEYS.values(), *OPTIONAL_KEYS.values(), PATTERN}
+USED_KEYS |= {"rope.dimension_count", "rope.scale_linear", "rope.scaling.type", "rope.scaling.finetuned"}
+REVISION_KEY = "workbench.converter_revision"  # in the files that `convert` writes
 # What llama.cpp takes for Gemma 3, whose files do not say it.
 GEMMA_PERIOD = 6
 GEMMA_LOCAL_BASE = 10000.0
@@ -64,11 +56,23 @@ def every(period: int, layers: int) -> tuple[int, ...]:
     return tuple(range(period - 1, layers, period)) if period > 0 else ()
 
 
+def _unstated_window(config: Config) -> int:
+    """The window of a known model whose published GGUF files lack the key, or else 0. These are from config.json."""
+    if config.architecture == "phi3" and config.layers in (32, 40) and config.context == 4096:
+        return 2047  # Phi-3-mini-4k and Phi-3-medium-4k
+    shape = (config.layers, config.ffn_width, config.kv_heads, config.context, config.rope_base, config.experts)
+    if config.architecture == "llama" and shape == (32, 14336, 8, 32768, 10000, 0):
+        return 4096  # Mistral 7B v0.1. Later versions have no window, and another RoPE base.
+    return 0
+
+
 def config_keys(config: Config) -> dict[str, Any]:
     """The keys that `read_config` turns back into this config."""
     keys = {key: getattr(config, field) for field, key in KEYS.items()}
     keys |= {key: value for field, key in OPTIONAL_KEYS.items() if (value := getattr(config, field)) != DEFAULTS[field]}
     keys |= {"attention.value_length": config.head_size, "rope.dimension_count": config.rotated}
+    if _unstated_window(config):
+        keys[OPTIONAL_KEYS["window"]] = config.window  # also if it is 0
     if config.rope_scale != 1:
         keys["rope.scaling.type"] = "yarn" if config.yarn else "linear"
     if config.global_layers != every(GEMMA_PERIOD * (config.architecture == "gemma3"), config.layers):
@@ -81,10 +85,6 @@ def config_keys(config: Config) -> dict[str, Any]:
     return {"general.architecture": config.architecture, **prefixed}
 
 
-def _refusal(file: GGUFFile, what: str) -> WorkbenchError:
-    return WorkbenchError(f"{file.path} uses {what}, which the engine does not run. See docs/models.md.")
-
-
 def _architecture(file: GGUFFile) -> str:
     if file.metadata.get("general.type") == "adapter" or "adapter.type" in file.metadata:
         raise WorkbenchError(
@@ -92,7 +92,7 @@ def _architecture(file: GGUFFile) -> str:
         )
     if (architecture := file.get("general.architecture", str)) not in FAMILIES:
         refuse_recurrent(file.path, architecture)
-        raise _refusal(file, f"the architecture {architecture!r}")
+        raise refusal(file, f"the architecture {architecture!r}")
     return architecture
 
 
@@ -101,7 +101,7 @@ def read_config(file: GGUFFile) -> Config:
     config = _from_keys(file)
     is_long = file.metadata.get(f"{config.architecture}.rope.scaling.type") == "longrope"
     if is_long and "rope_factors_long.weight" not in file.tensors:
-        raise _refusal(file, "'longrope' scaling without its factors")
+        raise refusal(file, "'longrope' scaling without its factors")
     vocab_size = len(file.get_list("tokenizer.ggml.tokens", str))
     return replace(config, vocab_size=vocab_size, tied="output.weight" not in file.tensors)
 
@@ -126,33 +126,20 @@ def _global_layers(file: GGUFFile, architecture: str, layers: int) -> tuple[int,
 
 def _from_keys(file: GGUFFile) -> Config:
     architecture = _architecture(file)
-    refuse = functools.partial(_refusal, file)
 
     def get(field: str, kind: type, default: Any = REQUIRED) -> Any:
         key = f"{architecture}.{KEYS.get(field, field)}"
         if not isinstance(per_layer := file.metadata.get(key), list) or kind is not int:
             return file.get(key, kind, default)
         if len(set(per_layer)) != 1:
-            raise refuse(f"another {key} in some layers than in others")
+            raise refusal(file, f"another {key} in some layers than in others")
         return file.get_list(key, kind)[0]
 
     heads = get("heads", int)
     width = get("width", int)
     head_size = get("head_size", int, width // max(heads, 1))
-    for key, (neutral, what) in NOT_RUN.items():
-        is_ignored = architecture == "qwen3moe" and "shared" in key  # some files carry it over from Qwen2
-        if file.metadata.get(f"{architecture}.{key}", 0) not in neutral and not is_ignored:
-            raise refuse(what)
-    if get("attention.value_length", int, head_size) != head_size:
-        raise refuse("value heads of another size than its key heads")
-    if not get("attention.causal", bool, True):
-        raise refuse("attention without a causal mask")
     if (scaling := get("rope.scaling.type", str, "linear")) not in ("none", "linear", "yarn", "longrope"):
-        raise refuse(f"{scaling!r} RoPE scaling")
-    for name, value in file.metadata.items():
-        key = name.removeprefix(f"{architecture}.")
-        if key.startswith("rope.") and key not in ROPE_KEYS and HARMLESS.get(key) != value:
-            raise refuse(f"the RoPE setting {name}")
+        raise refusal(file, f"{scaling!r} RoPE scaling")
 
     optional = {field: get(key, type(DEFAULTS[field]), 0) or DEFAULTS[field] for field, key in OPTIONAL_KEYS.items()}
     factor = get("rope.scaling.factor", float, get("rope.scale_linear", float, 0))
@@ -166,7 +153,7 @@ def _from_keys(file: GGUFFile) -> Config:
         optional["local_rope_base"] = (optional["local_rope_base"] or GEMMA_LOCAL_BASE) if optional["window"] else 0.0
         if layers == GEMMA_27B_LAYERS and not optional["score_scale"]:
             optional["score_scale"] = (max(heads, 1) / max(width, 1)) ** 0.5
-    return Config(
+    config = Config(
         layers=layers,
         width=width,
         ffn_width=ffn_width,
@@ -183,3 +170,6 @@ def _from_keys(file: GGUFFile) -> Config:
         yarn=scaling == "yarn",
         **optional,
     )
+    refuse_unused_keys(file, config, USED_KEYS)
+    states_window = f"{architecture}.{OPTIONAL_KEYS['window']}" in file.metadata or REVISION_KEY in file.metadata
+    return config if states_window else replace(config, window=_unstated_window(config))

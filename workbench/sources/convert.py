@@ -16,8 +16,8 @@ from workbench.model.config import Config
 from workbench.model.model import check_tensors
 from workbench.model.rope import adjacent_order
 from workbench.model.tensors import Tensor, Type, to_floats
-from workbench.sources.config_keys import config_keys
-from workbench.sources.gguf_writer import write_gguf
+from workbench.sources.config_keys import REVISION_KEY, config_keys
+from workbench.sources.gguf_writer import converted_matrices, write_gguf
 from workbench.sources.hf_config import biased_matrices, read_hf_config, text_settings
 from workbench.sources.hf_folder import read_json, weight_files
 from workbench.sources.hf_tensors import as_gguf, reordered_heads
@@ -26,7 +26,6 @@ from workbench.sources.storage import Storage
 
 LLAMA_CPP_PHI3 = re.compile("phi-?3", re.IGNORECASE)
 REVISION = 1  # rises whenever a folder converts differently, so that the cache converts it again
-REVISION_KEY = "workbench.converter_revision"
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -57,7 +56,6 @@ class Settings:
     rope_factors: list[Tensor]
     biased: tuple[str, ...]
     tokenizer_keys: dict[str, Any]
-    revision: int = REVISION
 
 
 def read_settings(folder: Path) -> Settings:
@@ -65,6 +63,11 @@ def read_settings(folder: Path) -> Settings:
         raise WorkbenchError(
             f"{folder} holds a LoRA adapter (adapter_config.json). Merge it into its base model with PEFT's "
             "merge_and_unload, and convert that."
+        )
+    if (folder / "hadamard_packing.json").exists():
+        raise WorkbenchError(
+            f"{folder} holds weights in a rotated basis (hadamard_packing.json), which the engine does not run. "
+            "Use the model that it was made from."
         )
     hf = read_json(folder / "config.json")
     config, rope_factors = read_hf_config(folder, hf)
@@ -112,6 +115,6 @@ def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, outp
     strips = settings.config.architecture == "phi3" and any(token.get("rstrip") for token in added)
     if strips and not LLAMA_CPP_PHI3.search(name):
         name += " (Phi-3)"  # llama.cpp tells only by the name that special tokens eat the whitespace after them
-    own_keys = {"general.name": name, REVISION_KEY: settings.revision}
+    own_keys = {"general.name": name, REVISION_KEY: REVISION}
     keys = config_keys(settings.config) | own_keys | settings.tokenizer_keys
-    write_gguf(output, keys, list(_tensors(folder, settings)), kind)
+    write_gguf(output, keys, converted_matrices(_tensors(folder, settings), kind), kind.name.lower())

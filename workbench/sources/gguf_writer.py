@@ -1,6 +1,6 @@
 """Write a model as a GGUF file that llama.cpp runs too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ from tqdm import tqdm
 
 from workbench.files import atomic, notice_stream
 from workbench.model.config import ROUTER
-from workbench.model.formats import LOW_BIT
+from workbench.model.formats import FILE_TYPES, LOW_BIT
 from workbench.model.tensors import Tensor, Type
+
+LABELS = {name: number for number, name in FILE_TYPES.items()}
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
@@ -38,11 +40,12 @@ def converted_matrices(tensors: Iterable[Tensor], kind: Type) -> list[Tensor]:
     return [tensor.converted(own_kind(tensor)) for tensor in tensors]
 
 
-def write_gguf(path: Path, metadata: dict[str, Any], tensors: Iterable[Tensor], kind: Type) -> None:
-    """Write matrices as `kind` and vectors as F32, one tensor in memory at a time."""
-    tensors = converted_matrices(tensors, kind)
-    label = gguf.LlamaFileType["ALL_F32" if kind == Type.F32 else f"MOSTLY_{kind.name}"]
-    keys = {**metadata, "general.file_type": int(label), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+def write_gguf(path: Path, metadata: dict[str, Any], tensors: Sequence[Tensor], weight_type: str) -> None:
+    """Write the tensors in their own types, with one in memory at a time. `weight_type` becomes the file's label."""
+    keys = dict(metadata)
+    if weight_type in LABELS:
+        keys["general.file_type"] = LABELS[weight_type]
+    keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     total = sum(tensor.nbytes for tensor in tensors)
     with atomic(path) as partial:
         writer = gguf.GGUFWriter(partial, keys.pop("general.architecture"))

@@ -250,7 +250,7 @@ def read_hf_config(folder: Path, hf: dict[str, Any]) -> tuple[Config, list[Tenso
             kv_heads=hf.get("num_key_value_heads") or values["heads"],
             head_size=head_size,
             architecture=ARCHITECTURES[hf["model_type"]],
-            tied=hf.get("tie_word_embeddings", False),
+            tied=hf.get("tie_word_embeddings") or False,
             rope_base=float(rope.get("rope_theta", 10000)),
             unrotated=head_size - int(head_size * rope.get("partial_rotary_factor", 1)),
         )

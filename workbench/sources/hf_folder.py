@@ -9,11 +9,12 @@ from workbench.errors import WorkbenchError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# All that transformers reads besides the weights, as glob patterns.
+# All that a conversion reads besides the weights, as glob patterns.
 SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
     "adapter_config.json",
+    "hadamard_packing.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

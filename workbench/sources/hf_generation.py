@@ -16,11 +16,12 @@ REFUSED: dict[str, Any] = {
     "sequence_bias": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "no_repeat_ngram_size": 0,
     "min_length": 0,
     "min_new_tokens": 0,
 }
 # Publishers recommend these for sampling, but transformers applies them to greedy text too.
-WARNED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1}
+WARNED = {"repetition_penalty": 1, "num_beams": 1}
 
 
 def end_tokens(folder: Path, hf_config: dict[str, Any]) -> list[int]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -31,24 +30,23 @@ def _tokenizer_class(folder: Path, hf_config: dict[str, Any], settings: dict[str
     """For most model types, transformers overrules the class that the folder names."""
     named = (settings.get("tokenizer_class") or hf_config.get("tokenizer_class") or "").removesuffix("Fast")
     model_type = hf_config["model_type"]
+    honours_class = model_type in ("llama", "qwen3", "qwen3_moe", "gemma3_text")
+    has_own_code = bool(settings.get("auto_map")) and named not in REBUILDING_CLASSES
     if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named):
         named = "Qwen2Tokenizer"
     elif model_type == "gemma3_text" and not named:
         named = "GemmaTokenizer"
-    elif model_type not in ("llama", "qwen3", "qwen3_moe", "gemma3_text") or named in (
-        "",
-        "PreTrainedTokenizer",
-        "PythonBackend",
-    ):
+    elif not (honours_class or has_own_code) or named in ("", "PreTrainedTokenizer", "PythonBackend"):
         named = AS_IN_THE_FILE
     if named == AS_IN_THE_FILE or (named == "LlamaTokenizer" and is_byte_level):
         return AS_IN_THE_FILE
     if named in REBUILDING_CLASSES and is_byte_level == (named not in ("LlamaTokenizer", "GemmaTokenizer")):
         return named
-    warnings.warn(
-        f"{folder}: what the class {named} changes is not applied; tokenizer.json is used as is.", stacklevel=1
+    raise WorkbenchError(
+        f"{folder} names the tokenizer class {named}, and the engine does not know what that class changes in this "
+        "tokenizer.json. If tokenizer.json alone gives the model's tokens, say so in a copy of the folder: set "
+        '"tokenizer_class": "PreTrainedTokenizerFast" in tokenizer_config.json. Or use a GGUF file of the model.'
     )
-    return AS_IN_THE_FILE
 
 
 def _rebuild(library: tokenizers.Tokenizer, name: str, settings: dict[str, Any]) -> None:

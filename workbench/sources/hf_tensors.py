@@ -9,12 +9,11 @@ import gguf
 
 from workbench.model.config import ROUTER, Config
 from workbench.model.tensors import Tensor, from_floats
-from workbench.sources.experts import joined
+from workbench.sources.layouts import GATE_UP, in_usual_layout, joined
 
 FOR_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 FOR_TEXT = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 IN_MIXTURE = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(?:experts\.(?:(\d+)\.)?)?(.+?)(?:\.weight)?")
-GATE_UP = "ffn_gate_up_exps"
 # The families, and transformers' versions, name a mixture's parts differently.
 MIXTURE_NAMES = {
     **dict.fromkeys(("gate", "router", "router.layer"), ROUTER),
@@ -59,13 +58,9 @@ def as_gguf(source: object, config: Config, stored: dict[str, Tensor]) -> dict[s
         name = gguf_name(config, hf_name)
         if config.experts and (found := IN_MIXTURE.fullmatch(hf_name)) and found[2]:
             by_expert[name][int(found[2])] = tensor
-        elif GATE_UP in name and len(tensor.shape) == 3:
-            half = tensor.shape[1] // 2
-            for part, start in (("ffn_gate_exps", 0), ("ffn_up_exps", half)):
-                halves = [expert.cut(start, expert.rows if start else half) for expert in tensor.experts()]
-                by_expert[name.replace(GATE_UP, part)] = dict(enumerate(halves))
         elif offset := norm_offset(config, name):
             tensors[name] = from_floats(name, tensor.floats() + offset)
         else:
             tensors[name] = replace(tensor, name=name)
-    return tensors | {name: joined(source, name, experts) for name, experts in by_expert.items()}
+    tensors |= {name: joined(source, name, experts) for name, experts in by_expert.items()}
+    return in_usual_layout(source, config, tensors)

@@ -1,26 +1,25 @@
-"""Downloads from Hugging Face, into its client's own cache, which never shows a half file."""
+"""A model repository on Hugging Face. The `huggingface_hub` client makes every request and keeps every download."""
 
 import contextlib
 import fnmatch
 import functools
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
-from workbench.sources.gguf_split import PART
+from workbench.sources.gguf_choice import matching_models
 from workbench.sources.hf_folder import SETTINGS_FILES
 
-DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # as llama.cpp's -hf tries them, before it takes the first model
-NOT_A_MODEL = re.compile(r"(mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-)[^/]*$")
 LOCAL_FILE = (
     'name a local file: wb.load("model.gguf"), `workbench generate -m model.gguf` '
     "or `workbench run -p model model.gguf`."
 )
-PROBE_SECONDS = 3
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+SECONDS_WITH_A_COPY = 5  # how long a listing may take when the client's cache can serve instead
+# A repository may lack these. But if it has one, a conversion without it gets other tokens or other end tokens.
+OPTIONAL_SETTINGS = ("generation_config.json", "tokenizer_config.json")
 
 
 class Unreachable(WorkbenchError):
@@ -29,6 +28,7 @@ class Unreachable(WorkbenchError):
 
 @contextlib.contextmanager
 def _client(repo: str) -> Iterator[Any]:
+    """Yield the `huggingface_hub` module, and turn its errors into ours."""
     import huggingface_hub  # slow to import, and a converted model does not need it
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
@@ -55,28 +55,8 @@ def _client(repo: str) -> Iterator[Any]:
         ) from error
 
 
-def _models(names: Collection[str]) -> dict[str, list[str]]:
-    """Each whole GGUF model with its files. Where one is there both whole and split, the whole file serves."""
-    groups: dict[str, list[str]] = {}
-    for name in sorted(name for name in names if name.endswith(".gguf")):
-        groups.setdefault(PART.sub(".gguf", name), []).append(name)
-    whole = {name: [name] for name, files in groups.items() if name in files}
-    split = {
-        name: files for name, files in groups.items() if (part := PART.search(files[0])) and int(part[2]) == len(files)
-    }
-    return dict(sorted((split | whole).items()))
-
-
-def _matching(names: Collection[str], wanted: str | None) -> list[list[str]]:
-    """The models that `wanted` could mean: a file's name, a type such as Q8_0, or None for the default."""
-    models = _models(names)
-    candidates = {name: files for name, files in models.items() if not NOT_A_MODEL.search(name)}
-    if wanted is None:
-        return [*(files for quant in DEFAULT_QUANTS for files in _matching(names, quant)), *candidates.values()][:1]
-    if (name := PART.sub(".gguf", wanted)) in models:
-        return [models[name]]
-    ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}\.gguf$", re.IGNORECASE)
-    return [files for name, files in candidates.items() if ending.search(name)]
+def _files_in(folder: Path) -> dict[str, int]:
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
 
 
 class Repo:
@@ -84,68 +64,70 @@ class Repo:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.has_fallback = False  # whether the caller has an older copy, and would rather use it than wait
-        self._offline: Unreachable | None = None
+        self._offline: Unreachable | None = None  # why the hub gave no listing
 
     @functools.cached_property
-    def _cached(self) -> list[dict[str, Path]]:
-        """The files of each revision in the client's cache, the newest first."""
-        with _client(self.name) as client:
-            from huggingface_hub.errors import CacheNotFound
-
-            try:
-                repos = [r for r in client.scan_cache_dir().repos if (r.repo_id, r.repo_type) == (self.name, "model")]
-            except CacheNotFound:
-                repos = []
-        revisions = sorted((revision for repo in repos for revision in repo.revisions), key=lambda r: -r.last_modified)
-        return [{f.file_path.relative_to(r.snapshot_path).as_posix(): f.file_path for f in r.files} for r in revisions]
+    def _snapshots(self) -> list[Path]:
+        """The client's folders for this repository: that of the latest commit that it saw, then the older ones."""
+        with contextlib.suppress(Unreachable), _client(self.name) as client:
+            # Ignoring every file asks for the folder as it is, however few of the files it holds.
+            latest = Path(client.snapshot_download(self.name, local_files_only=True, ignore_patterns="*"))
+            return list(dict.fromkeys([latest, *sorted(latest.parent.iterdir())]))
+        return []
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """Every file's name and bytes."""
+        """Every file's name and bytes. A mirror may list no sizes, and then they are 0."""
         try:
             with _client(self.name) as client:
-                if self.has_fallback or self._cached:  # the listing itself has no time limit, and retries
-                    address = f"{client.HfApi().endpoint}/api/models/{self.name}"
-                    client.get_session().head(address, timeout=PROBE_SECONDS)
-                entries = client.list_repo_tree(self.name, recursive=True)
-                return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+                from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+                seconds = SECONDS_WITH_A_COPY if self._snapshots else HF_HUB_ETAG_TIMEOUT
+                files = client.HfApi().model_info(self.name, files_metadata=True, timeout=seconds).siblings
+                return {file.rfilename: file.size or 0 for file in files}
         except Unreachable as error:
-            if not self._cached:
+            if not self._snapshots:
                 raise
             self._offline = error
-            return {name: path.stat().st_size for name, path in self._cached[0].items()}
+            return _files_in(self._snapshots[0])
 
     @property
     def holds_only_gguf(self) -> bool:
         convertible = "config.json" in self.sizes and any(name.endswith(".safetensors") for name in self.sizes)
-        return not convertible and bool(_matching(self.sizes, None))
-
-    def may_lack_settings(self) -> bool:
-        """Without a network, the cache may hold only the few files that release 0.1 fetched."""
-        if "generation_config.json" in self.sizes or not self._offline:
-            return False
-        if self.has_fallback:
-            raise self._offline
-        return True
+        return not convertible and bool(matching_models(self.sizes, None))
 
     def fetch(self, name: str, again: bool = False) -> Path:
-        if self._offline:
-            if again or name not in self._cached[0]:
-                raise self._offline
-            return self._cached[0][name]
+        """Download a file into the client's cache, unless it is there. `again` replaces a damaged copy."""
+        if self._offline and (again or name not in self.sizes):
+            raise self._offline
         with _client(self.name) as client:
-            return Path(client.hf_hub_download(self.name, name, force_download=again))
+            options = {"force_download": again, "local_files_only": bool(self._offline)}
+            return Path(client.hf_hub_download(self.name, name, **options))
+
+    def _confirm_absent(self, name: str) -> None:
+        """Online, ask for the file, so that the client notes its absence. Offline, insist on that note."""
+        with _client(self.name) as client:
+            if self._offline and client.try_to_load_from_cache(self.name, name) is None:
+                raise Unreachable(
+                    f"The downloaded copy of {self.name} lacks {name}, which may set the model's tokens, and Hugging "
+                    f"Face is out of reach. Load it once with a network. If the repository has no such file, name the "
+                    f"folder itself: {self._snapshots[0]}"
+                )
+        with contextlib.suppress(Unreachable):
+            self.fetch(name)
 
     def fetch_settings(self) -> Path:
-        """The folder, with all of the model but its weights."""
+        """Download all of the model but its weights, and return the folder."""
         for needed in ("config.json", "tokenizer.json", "*.safetensors"):
             if not fnmatch.filter(self.sizes, needed):
-                hint = (
-                    f"Name one of its GGUF files: {self.name}:Q8_0" if _models(self.sizes) else "Use another repository"
-                )
+                has_gguf = matching_models(self.sizes, None)
+                hint = f"Name one of its GGUF files: {self.name}:Q8_0" if has_gguf else "Use another repository"
                 raise self._offline or WorkbenchError(f"{self.name} has no {needed} to convert. {hint}.")
-        announce(f"Fetching {self.name} from Hugging Face.")
+        for name in OPTIONAL_SETTINGS:
+            if name not in self.sizes:
+                self._confirm_absent(name)
+        if not self._offline:
+            announce(f"Fetching {self.name} from Hugging Face.")
         folder = self.fetch("config.json").parent
         for name in self.sizes:
             if name != "config.json" and any(fnmatch.fnmatchcase(name, pattern) for pattern in SETTINGS_FILES):
@@ -153,21 +135,17 @@ class Repo:
         return folder
 
     def peek(self, name: str, count: int) -> bytes:
-        """A file's first bytes, or none: if the file cannot be had, fetching it will say why."""
-        with contextlib.suppress(Unreachable), _client(self.name) as client:
-            from huggingface_hub.utils import build_hf_headers
-
-            headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
-            address = client.hf_hub_url(self.name, name)
-            return client.get_session().get(address, headers=headers, timeout=10).content[:count]
-        return b""
+        """The first `count` bytes of a file, without downloading the rest."""
+        with _client(self.name) as client:
+            remote = client.HfFileSystem(skip_instance_cache=True)  # a kept instance would keep its listings
+            return remote.read_bytes(f"{self.name}/{name}", 0, count, cache_type="none")
 
     def gguf_files(self, wanted: str | None) -> list[str]:
         """The files of one GGUF model. One that is named, and was fetched before, needs no network."""
-        for revision in self._cached if wanted else ():
-            if len(found := _matching(revision, wanted)) == 1:
+        for snapshot in self._snapshots if wanted else ():
+            if len(found := matching_models(_files_in(snapshot), wanted)) == 1:
                 return found[0]
-        if len(found := _matching(self.sizes, wanted)) == 1:
+        if len(found := matching_models(self.sizes, wanted)) == 1:
             return found[0]
         listed = [name for files in found for name in files] or fnmatch.filter(self.sizes, "*.gguf") or ["none"]
         raise self._offline or WorkbenchError(
@@ -176,4 +154,5 @@ class Repo:
 
     def fetched_before(self, names: list[str]) -> Path | None:
         """The first of these files, if the client's cache has them all."""
-        return next((revision[names[0]] for revision in self._cached if revision.keys() >= set(names)), None)
+        whole = (snapshot for snapshot in self._snapshots if all((snapshot / name).is_file() for name in names))
+        return next((snapshot / names[0] for snapshot in whole), None)

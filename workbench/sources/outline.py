@@ -3,23 +3,23 @@
 import math
 import os
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError, one_of
-from workbench.model.config import ROUTER, Config
-from workbench.model.formats import LOW_BIT, WEIGHT_FORMATS, Format
+from workbench.errors import WorkbenchError, one_of, path_of
+from workbench.model.config import Config
+from workbench.model.formats import WEIGHT_FORMATS, Format
+from workbench.model.mixes import mixed_types
 from workbench.model.model import Model
 from workbench.model.tensors import Bytes, Tensor, Type
 from workbench.sources import hub
 from workbench.sources.config_keys import read_config
-from workbench.sources.experts import with_experts_joined
 from workbench.sources.gguf_reader import GGUFFile, Record, parse_header, stored_header
 from workbench.sources.gguf_split import part_paths
 from workbench.sources.hf_config import read_hf_config
 from workbench.sources.hf_folder import read_json
+from workbench.sources.layouts import in_usual_layout
 from workbench.sources.load import DEFAULT_MODEL, SYNTH, Source, file_type_of, is_hub_id
 from workbench.sources.storage import Storage
 from workbench.sources.synth import SHAPES, gemma
@@ -39,7 +39,6 @@ LARGE_SHAPES = {
 ALL_SHAPES = SHAPES | LARGE_SHAPES
 # A whole file's type -> that of most of its matrices.
 MIXES = {name: form.kind for name, form in WEIGHT_FORMATS.items()} | {"q4_k_m": Type.Q4_K, "q5_k_m": Type.Q5_K}
-WITHOUT_WHOLE_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 HEADER_BYTES = 1 << 24  # more than the largest vocabulary takes
 
 
@@ -56,25 +55,8 @@ class Outline:
         return {name: round(math.prod(shape) * Format(self.kinds[name]).bytes_per_value) for name, shape in shapes}
 
 
-def _mixed(config: Config, weight_type: str) -> Iterator[tuple[str, Type]]:
-    """As llama-quantize mixes them: the output matrix is wider, and in an "_m" type so are two in half the layers."""
-    main = MIXES[weight_type]
-    for name, shape in config.tensor_shapes().items():
-        kind = main if len(shape) > 1 and ROUTER not in name else Type.F32
-        if kind in LOW_BIT and name == ("token_embd.weight" if config.tied else "output.weight"):
-            kind = Type.Q6_K
-        if weight_type.endswith("_m") and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
-            past_start = int(name.split(".")[1]) - config.layers // 8
-            at_an_end = not 0 <= past_start < 7 * config.layers // 8 - config.layers // 8
-            kind = Type.Q6_K if at_an_end or past_start % 3 == 2 else kind
-        if config.experts == 8 and main in LOW_BIT:  # beside so many weights, attention's are cheap to keep wider
-            kind = Type.Q8_0 if name.endswith(("attn_k.weight", "attn_v.weight")) else kind
-            kind = Type.Q5_K if weight_type == "q4_k_m" and name.endswith("attn_output.weight") else kind
-        yield name, WITHOUT_WHOLE_BLOCKS.get(kind, kind) if shape[-1] % Format(kind).block else kind
-
-
 def _of_config(name: str, config: Config, weight_type: str = "f16") -> Outline:
-    return Outline(name, config, weight_type, dict(_mixed(config, weight_type)))
+    return Outline(name, config, weight_type, mixed_types(config, weight_type))
 
 
 def _no_weights(start: int, stop: int) -> Bytes:
@@ -84,9 +66,9 @@ def _no_weights(start: int, stop: int) -> Bytes:
 def _of_headers(path: Path, headers: list[tuple[dict[str, Any], list[Record]]]) -> Outline:
     """One for each part of the file."""
     tensors = {name: Tensor(name, shape, kind, _no_weights) for _, own in headers for name, shape, kind, _ in own}
-    tensors = with_experts_joined(path, tensors)
     file = GGUFFile(path, headers[0][0], tensors)
     config = read_config(file)
+    tensors = in_usual_layout(path, config, tensors)
     if missing := config.tensor_shapes().keys() - tensors.keys():
         raise WorkbenchError(f"{path} lacks the tensor {min(missing)}, so it is not a whole model.")
     weight_type = file_type_of(file) or tensors["blk.0.attn_output.weight"].kind.name.lower()
@@ -95,8 +77,8 @@ def _of_headers(path: Path, headers: list[tuple[dict[str, Any], list[Record]]]) 
 
 
 def _of_path(path: Path) -> Outline:
-    if path.is_dir() or path.suffix.lower() == ".json":
-        file = path / "config.json" if path.is_dir() else path
+    if os.path.isdir(path) or path.suffix.lower() == ".json":
+        file = path / "config.json" if os.path.isdir(path) else path
         if not os.path.isfile(file):
             raise WorkbenchError(f"There is no file {file}. Name a .gguf file, a config.json or its folder.")
         name = file.resolve().parent.name if file.name == "config.json" else file.stem
@@ -115,7 +97,7 @@ def _of_repo(name: str, wanted: str) -> Outline:
     try:
         return _of_headers(label, [parse_header(label, repo.peek(file, HEADER_BYTES)) for file in files])
     except struct.error:
-        raise WorkbenchError(f"The header of {label} could not be fetched. Check the network and your login.") from None
+        raise WorkbenchError(f"{label} is no whole GGUF file: it ends inside its header. Name another file.") from None
 
 
 def _as_it_is(source: Source | Model | Config) -> Outline:
@@ -132,7 +114,7 @@ def _as_it_is(source: Source | Model | Config) -> Outline:
         if source.startswith(SYNTH) or not (os.path.dirname(path) or path.lower().endswith((".gguf", ".json"))):
             shape = one_of("The shape", source.removeprefix(SYNTH), ALL_SHAPES)
             return _of_config(shape, ALL_SHAPES[shape])
-    return _of_path(Path(source).expanduser())
+    return _of_path(path_of("A model", source))
 
 
 def outline(source: Source | Model | Config | None, weight_type: str | None = None) -> Outline:

@@ -15,7 +15,7 @@ class Storage:
     """Stays open as long as one of its tensors lives, so another file may take its name. Overwriting is noticed."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir():
+        if os.path.isdir(path):
             raise WorkbenchError(f"{path} is a folder, not a model file. Name a file inside it.")
         try:
             self.file = path.open("rb")

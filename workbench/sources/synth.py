@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from workbench.errors import one_of, whole_number
+from workbench.errors import WorkbenchError, one_of, whole_number
+from workbench.model.blocks import random_blocks
 from workbench.model.config import Config
+from workbench.model.formats import FORMATS, WEIGHT_TYPES, main_format
+from workbench.model.mixes import mixed_types
 from workbench.model.tensors import Bytes, Tensor, Type
 from workbench.sources.config_keys import GEMMA_LOCAL_BASE, GEMMA_PERIOD, config_keys, every
 from workbench.sources.gguf_reader import GGUFFile
-from workbench.sources.gguf_writer import write_gguf
+from workbench.sources.gguf_writer import converted_matrices, write_gguf
 from workbench.tokenizer.bpe import BYTE_OF
 
 NGRAM_SHAPE = "ngram-64m"
@@ -140,12 +143,36 @@ def _random_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return Tensor(name, shape, Type.F32, read)
 
 
-def write_random_model(config: Config, name: str, kind: Type, output: Path, seed: int = 0) -> None:
-    """The same seed gives the same weights in every type, up to rounding."""
+def _random_k_quant(name: str, shape: tuple[int, ...], kind: Type, seed: int) -> Tensor:
+    """The workbench cannot round weights to a K-quant, but any bits make valid blocks."""
+
+    def read(start: int, stop: int) -> Bytes:
+        generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
+        return random_blocks(generator, kind, stop - start, shape[-1], gain=5 * shape[-1] ** -0.5)
+
+    return Tensor(name, shape, kind, read)
+
+
+def write_random_model(config: Config, name: str, kind: Type | str, output: Path, seed: int = 0) -> None:
+    """`kind` is a tensor type, or the name of a mix such as "q4_k_m".
+
+    The same seed gives the same weights in every type, up to rounding. K-quants are the exception.
+    """
     seed = whole_number("seed", seed, 0)
+    weight_type = kind if isinstance(kind, str) else kind.name.lower()
     tensors = [_random_tensor(tensor, shape, seed) for tensor, shape in config.tensor_shapes().items()]
+    if weight_type in WEIGHT_TYPES:
+        tensors = converted_matrices(tensors, WEIGHT_TYPES[weight_type])
+    elif main_format(weight_type).has_sub_scales:
+        kinds = mixed_types(config, weight_type).values()
+        tensors = [
+            _random_k_quant(own.name, own.shape, kind, seed) if FORMATS[kind].has_sub_scales else own.converted(kind)
+            for own, kind in zip(tensors, kinds, strict=True)
+        ]
+    else:
+        raise WorkbenchError(f"The engine has no kernel for {weight_type}, and runs such weights as q8_0. Name that.")
     metadata = {**config_keys(config), "general.name": name, **_vocabulary(config.vocab_size)}
-    write_gguf(output, metadata, tensors, kind)
+    write_gguf(output, metadata, tensors, weight_type)
 
 
 def has_shape(file: GGUFFile, config: Config) -> bool:
@@ -156,6 +183,6 @@ def has_shape(file: GGUFFile, config: Config) -> bool:
     return own | {"general.architecture": config.architecture} == keys and shapes == config.tensor_shapes()
 
 
-def synthesize(shape: str, kind: Type, output: Path, seed: int = 0) -> None:
+def synthesize(shape: str, kind: Type | str, output: Path, seed: int = 0) -> None:
     """Write a random model of a named shape."""
     write_random_model(SHAPES[one_of("The shape", shape, SHAPES)], f"{shape} (random weights)", kind, output, seed)

@@ -1,6 +1,5 @@
 """Byte-level BPE on the `tokenizers` library, with the split rule that a GGUF file names."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -65,11 +64,11 @@ SPLIT_RULES = {
 
 def split_rule(file: Metadata) -> SplitRule:
     if not (name := file.get("tokenizer.ggml.pre", str, "")):
-        name = "default"
-        warnings.warn(
-            f"{file.path} names no pre-tokenizer (tokenizer.ggml.pre), so llama.cpp's default is a guess, and the "
-            "model may get other tokens than it was trained on. Convert it again, or download a newer file.",
-            stacklevel=1,
+        raise WorkbenchError(
+            f"{file.path} names no pre-tokenizer (tokenizer.ggml.pre), so its text cannot be cut into the tokens that "
+            "the model was trained on. Download a newer file, or write a copy that names one: "
+            "gguf-new-metadata --pre-tokenizer NAME OLD.gguf NEW.gguf. NAME is llama-bpe for Llama 3, qwen2 for Qwen, "
+            "smollm for SmolLM, refact for Granite 3, or default for llama.cpp's guess; see docs/models.md."
         )
     if name not in SPLIT_RULES:
         raise WorkbenchError(

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, truth_value
 
 TIME_LIMIT = 5  # seconds
 Messages = Sequence[Mapping[str, Any]]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read one of the first two
 # Arguments of transformers' apply_chat_template that are not for the template. Passed on, they would do nothing.
 NOT_FOR_TEMPLATES = ("messages", "chat_template", "continue_final_message", "tokenize", "return_tensors")
+SWITCHES = ("add_generation_prompt", "enable_thinking")  # a template would take the text "False" for true
+LISTS = ("tools", "documents")
 
 
 def _message(given: Any) -> dict[str, Any] | None:
@@ -36,6 +38,11 @@ def variables(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         raise WorkbenchError(f'A chat is a list such as [{{"role": "user", "content": "Hi"}}], not {messages!r:.60}.')
     if refused := [name for name in NOT_FOR_TEMPLATES if name in options]:
         raise WorkbenchError(f"A chat template's options cannot include {refused[0]}. Leave it out.")
+    for name, value in options.items():
+        if name in SWITCHES and value is not None:
+            truth_value(name, value)
+        if name in LISTS and not isinstance(value, list | tuple | None):
+            raise WorkbenchError(f"{name} must be a list, not {value!r:.60}.")
     return {"messages": checked, "add_generation_prompt": True, "tools": None, "documents": None, **options}
 
 

@@ -3,24 +3,21 @@
 import codecs
 import functools
 import re
+import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gguf import TokenType
 
-from workbench.errors import WorkbenchError, one_of, whole_number, whole_numbers
+from workbench.errors import WorkbenchError, one_of, truth_value, whole_number, whole_numbers
 from workbench.tokenizer import bpe, chat, pipeline, spm
+from workbench.tokenizer.end_tokens import spelled_ends
 from workbench.tokenizer.metadata import Metadata
 
 CONTROL = (TokenType.CONTROL.value, TokenType.UNKNOWN.value)
 NOT_PLAIN = {*CONTROL, TokenType.UNUSED.value}
 LITERAL = {*CONTROL, TokenType.USER_DEFINED.value}
-# Chat models end a turn with one of these, and files often name only the end of the text.
-END_SPELLINGS = {
-    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>",
-    "<｜end▁of▁sentence｜>", "<end_of_turn>",
-}  # fmt: skip
 GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
 PHI3_NAME = re.compile(r"phi-?3|\bphi[ _]3", re.IGNORECASE)
 TEMPLATE = "tokenizer.chat_template"
@@ -63,15 +60,18 @@ class Tokenizer:
         is_gemma = is_spm and all(spelling in self._spellings for spelling in ("<eos>", *GEMMA_MARKERS))
         for spelling in GEMMA_MARKERS if is_gemma else ():
             self._types[self._spellings.index(spelling)] = TokenType.CONTROL.value
-        self._literal = {s: t for t, s in enumerate(self._spellings) if self._types[t] in LITERAL and s}
         self.bos = named("bos", 1)
         self.eos = named("eos", 2)
-        end_spellings = END_SPELLINGS - {"</s>"} if is_gemma else END_SPELLINGS  # there it is an HTML tag
-        spelled_ends = [self._literal[spelling] for spelling in end_spellings & self._literal.keys()]
-        ends = [self.eos, *map(named, END_ROLES), *spelled_ends, *file.get_list(MORE_ENDS, int, [])]
+        end_spellings = spelled_ends(file, self._spellings)
+        spelled = [token for token, spelling in enumerate(self._spellings) if spelling in end_spellings]
+        ends = [self.eos, *map(named, END_ROLES), *spelled, *file.get_list(MORE_ENDS, int, [])]
         self.end_tokens = frozenset(token for token in ends if token is not None)
-        for token in spelled_ends:  # some files call them user-defined, which would let typed text end a turn
-            self._types[token] = TokenType.CONTROL.value
+        # As in llama.cpp, they are control tokens whatever the file calls them, so typed text cannot end a turn.
+        # In a converted folder, a plain token stays plain, because transformers does not cut text at it.
+        for token in spelled:
+            if self._types[token] in LITERAL or pipeline.KEY not in file.metadata:
+                self._types[token] = TokenType.CONTROL.value
+        self._literal = {s: t for t, s in enumerate(self._spellings) if self._types[t] in LITERAL and s}
         self._find_all = _finder(self._literal)
         control = {spelling: token for spelling, token in self._literal.items() if self._types[token] in CONTROL}
         self._find_control = _finder(control)
@@ -96,6 +96,10 @@ class Tokenizer:
         else:
             scores = self._per_token(file, "scores", 0.0)
             self._encode_plain = spm.encoder(plain, scores, self._prefix, named("unknown") or 0)
+        self._normalises = file.get("tokenizer.ggml.normalizer.nfc", bool, False)
+        for key in ("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"):
+            if file.get(key, bool, False):
+                raise WorkbenchError(f"{file.path} sets {key}, which only a converted folder applies. Name the folder.")
 
     def _per_token(self, file: Metadata, name: str, default: object) -> list:
         values = file.get_list(f"tokenizer.ggml.{name}", type(default), [default] * len(self))
@@ -134,7 +138,8 @@ class Tokenizer:
     def encode(self, text: str, add_bos: bool | None = None, special: bool = False) -> list[int]:
         """Token ids for `text`. A control token's spelling stays plain text unless `special` is set."""
         _check_text(text)
-        tokens = self._with_bos(self._encode(text, special, {}), self._add_bos if add_bos is None else add_bos)
+        wants_bos = self._add_bos if add_bos is None else truth_value("add_bos", add_bos)
+        tokens = self._with_bos(self._encode(text, truth_value("special", special), {}), wants_bos)
         if add_bos is None and self._add_eos and self.eos is not None:
             tokens.append(self.eos)
         return tokens
@@ -176,6 +181,8 @@ class Tokenizer:
         parts = (self._find_all if special else self._find_user_defined).split(text)  # text and spellings, in turns
         for name, spelling in stand_ins.items():
             parts = [part.replace(name, spelling) for part in parts]
+        if self._normalises:
+            parts[::2] = [unicodedata.normalize("NFC", part) for part in parts[::2]]
         tokens = self._encode_plain(parts[0])
         for spelling, text in zip(parts[1::2], parts[2::2], strict=True):
             tokens.append(self._literal[spelling])
@@ -191,6 +198,7 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
         """The text of `tokens`, without the spaces that `encode` adds. Control tokens show only if `special` is set."""
+        special = truth_value("special", special)
         listed = list(tokens) if isinstance(tokens, Iterator) else tokens
         prefixes_every_part = not self._pipeline or self._pipeline.prefixes_every_part
         parts: list[bytes] = []
@@ -205,8 +213,9 @@ class Tokenizer:
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yield the text that continues a prompt. A character that spans tokens is held back until it is whole."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        last = len(self) - 1
         for token in tokens:
-            if text := decoder.decode(self._bytes(token, special=False)):
+            if text := decoder.decode(self._bytes(whole_number("A token id", token, 0, last), special=False)):
                 yield text
 
     def _bytes(self, token: int, special: bool) -> bytes:
