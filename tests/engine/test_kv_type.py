@@ -36,7 +36,7 @@ def test_each_type_matches_the_reference_and_takes_the_bytes_that_it_claims(mode
 
 def test_q8_0_takes_8_and_a_half_bits():
     config = wb.load().config
-    assert config.kv_bytes_per_token("q8_0") == config.kv_values_per_token * 34 // 32
+    assert config.kv_bytes_per_token("q8_0") == config.kv_bytes_per_token("f16") * 34 // 64
 
 
 def test_inspect_shows_keys_as_the_model_made_them(model):

@@ -89,4 +89,4 @@ def test_a_deep_step_makes_nothing_the_size_of_the_pool(asking):
 
 
 def test_the_named_shape_fits_256k_cells_in_4_gb():
-    assert 2 * SHAPES[NGRAM_SHAPE].kv_values_per_token * 2**18 < 4e9
+    assert SHAPES[NGRAM_SHAPE].kv_bytes_per_token() * 2**18 < 4e9

@@ -77,6 +77,7 @@ def test_only_the_chosen_experts_are_read_and_a_broken_router_is_reported(mixtur
     assert np.isnan(first_logits(rewrite(mixture.path, tmp_path / "b", tensors={name: router}))).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", [5, 8])
 def test_k_quants_run_as_in_llama_cpp_and_have_the_estimated_sizes(tmp_path_factory, tmp_path, experts):
     config = replace(MIXTURE, width=256, ffn_width=256, heads=4, head_size=64, experts=experts, experts_used=2)
@@ -92,6 +93,7 @@ def test_torch_says_that_it_runs_without_graphs(mixture):
         assert not wb.Engine(mixture, "torch", device="cpu", cuda_graphs=True).cuda_graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["mixtral", "granite moe", "qwen3 moe"])
 def test_routing_is_transformers_and_either_layout_of_a_folder_converts(tmp_path, case):
     hf = save_random_model(tmp_path, **CASES[case])
@@ -107,6 +109,7 @@ def test_routing_is_transformers_and_either_layout_of_a_folder_converts(tmp_path
     assert error(all_logits(wb.Engine(wb.load(tmp_path, "f32")), IDS[:40]), expected) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"norm_topk_prob": False}, {"decoder_sparse_step": 2}, {"mlp_only_layers": [0]}])
 def test_what_is_not_run_is_refused_by_name(tmp_path, change):
     save_random_model(tmp_path, **CASES["qwen3 moe"])
@@ -115,6 +118,7 @@ def test_what_is_not_run_is_refused_by_name(tmp_path, change):
         wb.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_that_lacks_an_expert_is_refused(tmp_path):
     save_random_model(tmp_path, **CASES["mixtral"])
     tensors = safetensors.numpy.load_file(file := tmp_path / "model.safetensors")
@@ -140,6 +144,7 @@ def test_the_cost_of_a_batch_is_that_of_the_experts_that_it_touches(mixture):
     assert cost.layer_bytes == 4 * cost.layer_weights
 
 
+@pytest.mark.slow
 def test_a_mixture_is_calibrated_profiled_and_estimated(mixture):
     engine = wb.Engine(mixture)
     assert wb.calibrate(engine, 0).seconds(8) > 0

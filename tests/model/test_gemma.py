@@ -59,6 +59,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_tokens_and_chats_are_transformers(folder):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ours = wb.load(folder).tokenizer
@@ -70,6 +71,7 @@ def test_tokens_and_chats_are_transformers(folder):
     assert theirs.convert_tokens_to_ids("<end_of_turn>") in ours.end_tokens
 
 
+@pytest.mark.slow
 def test_a_file_as_llama_cpp_converts_it_gives_llama_cpps_tokens(folder, tmp_path):
     """There, added runs of spaces are spelled with real spaces, and there are none of our keys."""
     model = wb.load(folder)
@@ -88,6 +90,7 @@ def test_a_file_as_llama_cpp_converts_it_gives_llama_cpps_tokens(folder, tmp_pat
             assert ours.encode(text) == peer.tokenize(text.encode()) and ours.decode(ours.encode(text)) == text
 
 
+@pytest.mark.slow
 def test_googles_own_file_which_says_less_about_its_tokenizer(folder, tmp_path):
     ours = wb.load(folder).tokenizer
     keys = {
@@ -102,6 +105,7 @@ def test_googles_own_file_which_says_less_about_its_tokenizer(folder, tmp_path):
     assert theirs.encode_chat(CHAT) == ours.encode_chat(CHAT) and theirs.end_tokens == ours.end_tokens
 
 
+@pytest.mark.slow
 def test_a_small_one_drafts_for_a_large_one_which_has_a_token_for_images(folder, tmp_path):
     small = wb.load(folder)
     save_random_model(tmp_path, **GEMMA, vocab_size=small.config.vocab_size + 64)
@@ -112,6 +116,7 @@ def test_a_small_one_drafts_for_a_large_one_which_has_a_token_for_images(folder,
     assert "".join(large.generate(prompt, 9, draft=small)) == "".join(large.generate(prompt, 9))
 
 
+@pytest.mark.slow
 def test_the_text_part_of_a_folder_that_also_sees_images(tmp_path):
     torch.manual_seed(0)
     text = SIZES | GEMMA
@@ -144,6 +149,7 @@ def test_a_file_of_the_27b_model_gets_the_scale_that_it_does_not_state(tmp_path)
     assert config.attention_scale == pytest.approx(168**-0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -164,6 +170,7 @@ def test_other_patterns_of_windows(tmp_path, settings):
     assert set(model.with_window(5).config.windows) == {5} and set(model.with_window(0).config.windows) == {0}
 
 
+@pytest.mark.slow
 def test_logits_are_the_same_to_the_bit_far_beyond_the_window(folder):
     model = wb.load(folder, "q8_0")
     ids = (IDS * 3)[:400]
@@ -171,6 +178,7 @@ def test_logits_are_the_same_to_the_bit_far_beyond_the_window(folder):
     assert np.array_equal([stepwise.decode(token) for token in ids], all_logits(wb.Engine(model), ids))
 
 
+@pytest.mark.slow
 def test_activations_beyond_float16_are_scaled_and_not_clipped(folder, tmp_path, monkeypatch):
     small = wb.load(folder, "f16")
     names = ("blk.1.ffn_norm.weight", "blk.2.post_ffw_norm.weight")
@@ -196,6 +204,7 @@ def test_a_simulation_has_no_more_cells_for_one_long_request():
     assert len({wb.estimate("gemma-3-4b", "t4", context=context).steps.cells for context in (512, 8192)}) == 1
 
 
+@pytest.mark.slow
 def test_soft_capping_is_refused(folder, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="soft-capped"):
         wb.load(rewrite(wb.load(folder).path, tmp_path / "m.gguf", {"gemma3.final_logit_softcapping": 30.0}))

@@ -121,11 +121,6 @@ class Config:
     def attention_scale(self) -> float:
         return self.score_scale or 1 / math.sqrt(self.head_size)
 
-    @property
-    def kv_values_per_token(self) -> int:
-        """The K and V values that one cell holds, over all layers."""
-        return 2 * self.layers * self.kv_heads * self.head_size
-
     def kv_bytes_per_token(self, kv_type: str = DEFAULT_KV_TYPE) -> int:
         return 2 * self.layers * self.kv_heads * head_bytes(kv_type_named(kv_type), self.head_size)
 
