@@ -69,10 +69,10 @@ def test_run_all_again_leaves_nothing_of_replaced_code(cells):
 
 
 def test_a_cell_that_runs_again_replaces_what_it_kept_and_what_came_of_that(cells):
-    first = MEASURE + "\nrun.show('old', Figure((1, 1)))"
+    first = MEASURE + "\nrun.show('old', Figure((1, 1)))\nabout = {'n': 1}"
     derive = "gain = run.keep('gain', rates)"
     finish = "run.finish(f'{len(gain)}')"
-    assert not cells(PARAMETERS, SETUP, a=first, b=derive, c="run.record('other', 1, arm='apart')", d=finish)
+    assert not cells(PARAMETERS, SETUP, a=first, b=derive, c="run.record('other', 1, arm='apart', **about)", d=finish)
     assert not cells(a=MEASURE.replace("old", "new"))
     assert (arms(), charts(), saved()["takeaway"]) == (["apart", "new"], [], None)
     assert "`gain` was computed from results that have since been replaced" in cells(d=finish)
@@ -95,8 +95,8 @@ def test_run_all_into_another_folder_leaves_the_first_alone(cells):
 
 
 def test_the_takeaway_of_an_experiment_that_started_afresh_needs_its_measurements(cells):
-    assert not cells(PARAMETERS, SETUP, MEASURE, FINISH, SETUP)
-    assert "`rates`" in cells(FINISH)
+    assert not cells(PARAMETERS, SETUP, MEASURE + "\ncount = len(rates)", FINISH, SETUP)
+    assert "`rates`" in cells(FINISH) and "`count`" in cells("run.finish(str(count))")
     assert arms() == ["old"] and saved()["takeaway"]
 
 
@@ -205,4 +205,4 @@ def test_the_walkthrough_runs_twice_in_the_notebook_that_new_writes(cells):
     for _ in range(2):
         assert not cells(parameters, **steps)
         assert len(arms("sinks")) == 11 and charts() == ["sinks-attention", "sinks-perplexity"]
-    assert not cells(step2=steps["step2"], step3=steps["step3"]) and len(arms("sinks")) == 11
+    assert not cells(step3=steps["step3"], step4=steps["step4"]) and len(arms("sinks")) == 11

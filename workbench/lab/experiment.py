@@ -93,7 +93,7 @@ class Experiment:
         self.repeats = min(asked, QUICK_REPEATS) if self._shrinks("repeats") else asked
         _say_change("repeats", asked, self.repeats, BECAUSE_QUICK)
         parameters = {"repeats": self.repeats, "quick": self.quick}
-        self.store = Store(self.folder.absolute(), Results(self.name, now(), parameters, describe_machine()))
+        self.store = Store(self.folder, Results(self.name, now(), parameters, describe_machine()))
         self._step_seconds = 0.0
         self._sizes: dict[str, Any] = {}  # the checked ones
         self._allowed: dict[str, list[Any]] = {}  # by notebook variable: the values that it may hold
@@ -103,7 +103,7 @@ class Experiment:
         if self._state:
             self._made_in = self._state.executions
             self._first_values = self._state.current_values()
-            self._state.start_afresh(self._place)
+            self._state.outdate(self._place)
 
     def fit_to(self, model: Model, threads: int | None = None, fit: bool = True, device: str = "cpu") -> None:
         """Time a few steps. Where they are slow, sizes at their `default` shrink to match. A GPU needs no fitting."""

@@ -3,18 +3,20 @@
 Cells can run in any order. Without this, a reader who raises a size and runs only the last cell would get old
 measurements under the new size.
 
-Each parameter has a version, which rises when its value changes. Each cell has one too, which rises when the cell runs.
-A variable remembers the versions that it was computed from, and is outdated once one of them has risen.
+Three things have a version: a parameter, whose version rises when its value changes; an experiment, when it starts
+afresh; and a cell, when it runs. A variable remembers the versions that it was computed from, and is outdated once one
+of them has risen. A cell's version goes only with the frames of rows that the cell leaves behind.
 """
 
 import ast
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from IPython import get_ipython
+from pandas import DataFrame, Series
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
@@ -28,7 +30,8 @@ class Cell(NamedTuple):
     id: str | int
 
 
-Versions = frozenset[tuple[str | Cell, int]]  # of parameters, by name, and of cells
+Source = str | Path | Cell  # a parameter's name, an experiment's place, or a cell
+Versions = frozenset[tuple[Source, int]]
 
 
 def _loop_variables(python: str) -> set[str]:
@@ -44,10 +47,9 @@ class NotebookState:
         self.executions = 0
         self._namespace = namespace
         self._values: dict[str, Any] = {}  # of the parameters and checked sizes, as last seen and as JSON holds them
-        self._versions: Counter[str | Cell] = Counter()
+        self._versions: Counter[Source] = Counter()
         self._made_from: dict[str, Versions] = {}  # by variable
         self._sizes: dict[tuple[Path, str], Any] = {}  # what each experiment's latest check of a size returned
-        self._kept_by: dict[Path, set[Cell]] = defaultdict(set)  # the cells that kept each experiment's results
         # A function may use a variable of a later cell. In a second Run All, that variable's old value is no input.
         self._defined_later: set[str] = set()
         self._enter(None, "")
@@ -62,20 +64,20 @@ class NotebookState:
         self._looping = _loop_variables(python) & self._writes
         self._held = {name: self._namespace[name] for name in self._looping & self._namespace.keys()}
         self._just_checked: dict[str, Any] = {}
-        self._has_kept = False
+        self._keeps_in: set[Path] = set()  # the experiments in which the running cell has kept something
 
     def start_cell(self, source: str, cell_id: str | None = None) -> None:
         self.executions += 1
         cell = Cell(cell_id or self.executions)
-        self.discard(cell)
+        self.outdate(cell)
         self._enter(cell, python_or_nothing(source))
         sets_folder = isinstance(self._assigned.get("output_dir"), ast.Constant) and "Experiment(" not in source
         if sets_folder or source.startswith(INJECTED):
             self.parameters = list(dict.fromkeys([*self.parameters, *self._assigned]))
 
-    def discard(self, cell: Cell) -> None:
-        """Outdate what a cell has kept, because the cell runs again or has been deleted."""
-        self._versions[cell] += 1
+    def outdate(self, source: Source) -> None:
+        """An experiment starts afresh, or a cell runs again or has been deleted."""
+        self._versions[source] += 1
 
     def end_cell(self, succeeded: bool) -> None:
         for name in sorted(self._held.keys() & self._values.keys()):
@@ -97,14 +99,16 @@ class NotebookState:
         self._values |= self.current_values()
 
     def _note_variables(self, succeeded: bool) -> None:
-        made_from = self._sources()
-        for name in self._writes.difference(self.parameters):  # a cell that failed may have left the old value
-            self._made_from[name] = made_from if succeeded else made_from.union(self._made_from.get(name, ()))
+        of_any, of_frames = self._sources(*self._keeps_in), self._sources(*self._keeps_in, self._cell)
+        for name in self._writes.difference(self.parameters):
+            holds_rows = self._keeps_in and isinstance(self._namespace.get(name), DataFrame | Series)
+            left_over = () if succeeded else self._made_from.get(name, ())  # a cell that failed may leave the old value
+            self._made_from[name] = (of_frames if holds_rows else of_any).union(left_over)
         self._enter(None, "")
 
-    def _sources(self) -> Versions:
+    def _sources(self, *more: Source | None) -> Versions:
         """What the running cell's values are computed from."""
-        own = [*(self._reads & self._values.keys()), *([self._cell] if self._has_kept and self._cell else [])]
+        own = [*(self._reads & self._values.keys()), *filter(None, more)]
         inherited = (self._made_from.get(name, ()) for name in self._reads - self._writes)
         return frozenset((source, self._versions[source]) for source in own).union(*inherited)
 
@@ -136,19 +140,12 @@ class NotebookState:
         if name in self._held:
             self._held[name] = used
 
-    def start_afresh(self, experiment: Path) -> None:
-        """Outdate the results of the earlier experiment with these files."""
-        for cell in self._kept_by.pop(experiment, set()) - {self._cell}:
-            self.discard(cell)
-
     def note_keeping(self, experiment: Path) -> Versions:
         """The running cell keeps a result. Returns the cells that the result is computed from, itself included."""
-        if self._cell:
-            self._has_kept = True
-            self._kept_by[experiment].add(self._cell)
-        return frozenset(pair for pair in self._sources() if isinstance(pair[0], Cell))
+        self._keeps_in.add(experiment)
+        return frozenset(pair for pair in self._sources(self._cell) if isinstance(pair[0], Cell))
 
-    def outdated(self, versions: Versions) -> list[str | Cell]:
+    def outdated(self, versions: Versions) -> list[Source]:
         return [source for source, version in versions if version != self._versions[source]]
 
     def check_variables(self) -> None:
@@ -178,7 +175,7 @@ def _follow(shell: Any) -> NotebookState:
     def start(info: Any) -> None:
         request = getattr(shell, "parent_header", {}).get("metadata", {})
         for deleted in request.get("deletedCells", ()):
-            state.discard(Cell(deleted))
+            state.outdate(Cell(deleted))
         # `%%capture` runs its body as a cell without an id, and Colab has a key of its own.
         cell_id = getattr(info, "cell_id", None) or request.get("cellId") or request.get("colab", {}).get("cell_id")
         state.start_cell(info.raw_cell, cell_id)
