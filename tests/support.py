@@ -14,6 +14,8 @@ import pytest
 from packaging.version import Version
 
 import workbench as wb
+from workbench.results.format import write_json
+from workbench.results.tables import write_rows
 from workbench.sources.synth import write_random_model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -154,3 +156,9 @@ def notebook(path, *cells, parameters='output_dir = "results"'):
     first = nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})
     nbformat.write(nbformat.v4.new_notebook(cells=[first, *map(nbformat.v4.new_code_cell, cells)]), path)
     return str(path)
+
+
+def write_results(folder, results):
+    """The JSON and CSV files of an experiment, written whole."""
+    write_json(folder / f"{results.lesson}.json", results)
+    write_rows(folder / f"{results.lesson}.csv", results.rows)

@@ -7,11 +7,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import workbench as wb
-from tests.support import STORED
+from tests.support import STORED, write_results
 from workbench import lab
 from workbench.results.format import read_file
 from workbench.results.statistics import caveats
-from workbench.results.tables import write_results
 
 
 @pytest.fixture

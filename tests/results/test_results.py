@@ -8,9 +8,8 @@ import pandas
 import pytest
 
 import workbench as wb
-from tests.support import STORED
+from tests.support import STORED, write_results
 from workbench.results.format import ORIGINS, Chart, Measurement, Results, read_file
-from workbench.results.tables import write_results
 
 
 @pytest.fixture

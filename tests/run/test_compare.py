@@ -3,9 +3,9 @@ import json
 import re
 from xml.etree import ElementTree
 
+from tests.support import write_results
 from workbench.cli import main
 from workbench.results.format import Measurement, Results
-from workbench.results.tables import write_results
 
 
 def hand_in(folder, small, large, threads=2):

@@ -144,13 +144,16 @@ class Experiment:
             whole_number(f"The default of {name}", default, 0)
         reason = BECAUSE_QUICK
         if own is not None and name not in self.set_by_caller:
-            used, reason = whole_number(name, own, low), "To fit your prompt_file"
+            used = whole_number(name, own, low)
+            reason = "To fit your prompt_file"
         elif (divisor := self._divisor(name, asked == default)) > 1:
-            used, reason = max(asked // divisor, quick), self._because_slow()
+            used = max(asked // divisor, quick)
+            reason = self._because_slow()
         elif self._shrinks(name):
             used = min(asked, quick)
         if high is not None and used > whole_number(f"The limit of {name}", high, low):
-            used, reason = int(high), BECAUSE_CAPPED.format(high)
+            used = int(high)
+            reason = BECAUSE_CAPPED.format(high)
         return self._settle(name, asked, used, reason)
 
     def sizes(
@@ -174,7 +177,8 @@ class Experiment:
         elif self._shrinks(name):
             used = quick
         if high is not None and max(used) > whole_number(f"The limit of {name}", high, low):
-            used, reason = sorted({min(size, int(high)) for size in used}), BECAUSE_CAPPED.format(high)
+            used = sorted({min(size, int(high)) for size in used})
+            reason = BECAUSE_CAPPED.format(high)
         return self._settle(name, asked, used, reason)
 
     def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
@@ -316,7 +320,8 @@ class Experiment:
             return frozenset()
         self.check_current()
         if not self._has_started:
-            values, current = self._state.values(), self._state.current_values()
+            values = self._state.values()
+            current = self._state.current_values()
             names = [
                 name for name in (*self._state.parameters, *self._sizes) if name in values and name != "output_dir"
             ]

@@ -99,7 +99,8 @@ class NotebookState:
         self._values |= self.current_values()
 
     def _note_variables(self, succeeded: bool) -> None:
-        of_any, of_frames = self._sources(*self._keeps_in), self._sources(*self._keeps_in, self._cell)
+        of_any = self._sources(*self._keeps_in)
+        of_frames = self._sources(*self._keeps_in, self._cell)
         for name in self._writes.difference(self.parameters):
             holds_rows = self._keeps_in and isinstance(self._namespace.get(name), DataFrame | Series)
             left_over = () if succeeded else self._made_from.get(name, ())  # a cell that failed may leave the old value

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.files import FileInUse, announce, write_text
 from workbench.outputs import set_aside, spare_table
-from workbench.results.format import FIELDS, SUMMARIES, Measurement, Results, write_json
+from workbench.results.format import FIELDS, SUMMARIES, Measurement
 from workbench.results.statistics import interval_of
 
 # Without a byte-order mark, Excel reads the local code page. Elsewhere, programs would take it for part of a name.
@@ -93,9 +93,3 @@ def csv_record(row: Measurement, taken: Collection[str] = ()) -> dict[str, Any]:
 
 def write_rows(path: Path, rows: Sequence[Measurement]) -> None:
     write_csv(path, row_columns(rows), map(csv_record, rows))
-
-
-def write_results(folder: Path, results: Results) -> None:
-    """Write NAME.json and NAME.csv, each atomically."""
-    write_json(folder / f"{results.lesson}.json", results)
-    write_rows(folder / f"{results.lesson}.csv", results.rows)
