@@ -1,4 +1,6 @@
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import ipywidgets
 import pytest
@@ -26,9 +28,40 @@ def test_a_chart_tells_origins_apart_and_owns_up_to_disturbance():
 
 
 def test_users_text_stays_text(model):
-    tokens = views.tokens(model.tokenizer, model.tokenizer.encode("<b>"))
-    for html in (views.notice(HOSTILE), views.table([HOSTILE], [[HOSTILE]]), tokens):
-        assert "<script>" not in html.data and "&lt;" in html.data
+    ids = model.tokenizer.encode("<script>")
+    engine = wb.Engine(model, "reference", context=16)
+    engine.prefill(ids)
+    ran = {"conditions": {"device": HOSTILE}, "detail": HOSTILE, "text": HOSTILE, "fallbacks": HOSTILE}
+    lane = race.Lane(HOSTILE, "torch", "naive", 1, **ran)
+    view = controls.View()
+    view.say(HOSTILE)
+    shown = [views.notice(HOSTILE), views.table([HOSTILE], [[HOSTILE]]), views.tokens(model.tokenizer, ids)]
+    for html in [view.status.value, *(own.data for own in [*shown, views.pool(engine), race.draw([lane, lane])])]:
+        assert "<script>" not in html and "&lt;" in html and "mathjax_ignore" in html
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: views.notice("text", "red"), "kind must be one of"),
+        (lambda: views.table("header", []), "header must be a list"),
+        (lambda: views.table(["a"], [1]), "Each row must be a list"),
+        (lambda: views.tokens(None, [1]), "a model's tokenizer"),
+        (lambda: views.pool(None), "an Engine"),
+        (lambda: views.source(len), "no source code"),
+        (lambda: controls.slider("x", []), "at least one value"),
+        (lambda: controls.choice("x", "abc"), "at least one value"),
+        (lambda: controls.slider("x", [1, 2], 3), "not among"),
+        (lambda: controls.text("x", 3), "must be text"),
+        (lambda: controls.live("text"), "a function"),
+        (lambda: controls.live(lambda x: "", x=[1, 2]), "controls.slider"),
+        (lambda: controls.live(lambda: None), "a figure, a view or text"),
+        (lambda: controls.buttons(lambda: "", {"Go": 1}), "a function"),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(call, words):
+    with pytest.raises(wb.WorkbenchError, match=words):
+        call()
 
 
 def test_a_control_redraws_and_shows_its_errors():
@@ -37,7 +70,7 @@ def test_a_control_redraws_and_shows_its_errors():
 
     slider = controls.slider("x", [1, 2, 0])
     controls.live(invert, x=slider)
-    *_, status, _, html = controls._shown["invert"][0].children
+    *_, status, _, html = controls._shown["invert"][1][0].children
     slider.value = 2
     assert "result 0.5" in html.value
     slider.value = 0
@@ -52,7 +85,7 @@ def test_a_control_with_a_button_says_when_it_is_out_of_date_or_was_interrupted(
 
     slider = controls.slider("x", [1, 2])
     controls.live(measure, button="Measure", x=slider)
-    _, button, status, _, html = controls._shown["measure"][0].children
+    _, button, status, _, html = controls._shown["measure"][1][0].children
     slider.value = 2
     assert "press Measure" in status.value
     button.click()
@@ -85,10 +118,22 @@ def test_panels_of_ratios_share_one_scale():
     assert len({axes.get_xlim() for axes in charts.bars(panels, "t").axes}) == 1
 
 
-def test_a_race_of_two_models_tells_them_apart_and_names_the_winner():
-    lanes = [race.Lane(f"{name}/m.gguf", "numba", "split", 1, first_token=wait) for name, wait in [("x", 3), ("y", 1)]]
-    race.tell_apart(*lanes)
-    assert lanes[0].name != lanes[1].name and "B wins" in race.draw(lanes).data
+def test_a_cell_frees_only_the_controls_of_its_own_last_run(monkeypatch):
+    def run_cell(cell, execution, *sliders):
+        shell = SimpleNamespace(parent_header={"metadata": {"cellId": cell}}, execution_count=execution)
+        monkeypatch.setattr(controls, "get_ipython", lambda: shell)
+        for slider in sliders:
+            controls.live(partial(lambda x: drawn.append(x) or "text"), x=slider)
+
+    drawn = []
+    first, reused, other = (controls.slider("x", [1, 2]) for _ in range(3))
+    run_cell("a", 1, first, reused)
+    run_cell("b", 2, other)
+    assert first.comm and reused.comm and other.comm
+    run_cell("a", 3, reused)
+    assert not first.comm and reused.comm and other.comm
+    reused.value = 2
+    assert drawn.count(2) == 1
 
 
 def test_running_a_cell_again_frees_its_widgets():

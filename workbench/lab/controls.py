@@ -1,13 +1,15 @@
 """Live controls. The function behind one first runs in its cell, so a headless run tests it too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import ipywidgets as widgets
+import psutil
+from IPython import get_ipython
 from IPython.display import HTML, display
 from matplotlib.figure import Figure
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, instance_of
 from workbench.lab import guard, views
 from workbench.lab.drawing import style
 from workbench.lab.markup import render
@@ -16,27 +18,38 @@ from workbench.measure.machine import describe_machine, machine_text
 LIVE_DPI = 100
 WIDGET = "application/vnd.jupyter.widget-view+json"
 NOT_LIVE = "Run the cells to use this control."
-_shown: dict[str, list[Any]] = {}  # a panel's widgets, by its function's name
+OWNER = "workbench_control"  # in the metadata of a control's output: the kernel's process. See run/saved_controls.py.
+_shown: dict[str, tuple[object, list[Any]]] = {}  # by cell: its latest execution, and the panels that it showed
 
 
 def _look() -> dict[str, Any]:
     return {"style": {"description_width": "11em"}, "layout": {"width": "38em", "max_width": "96%"}}
 
 
+def _options(label: str, values: Any, value: Any) -> dict[str, Any]:
+    instance_of("A control's label", label, str, "text")
+    options = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    if not options:
+        raise WorkbenchError(f"The control {label!r} needs a list of at least one value, not {values!r:.60}.")
+    if value is not None and value not in options:
+        raise WorkbenchError(f"The control {label!r} cannot start at {value!r:.60}, which is not among its values.")
+    return {"options": options, "value": options[0] if value is None else value, "description": label, **_look()}
+
+
 def slider(label: str, values: Any, value: Any = None) -> Any:
     """A slider over the given values. It answers when it is let go."""
-    values = list(values)
-    start = values[0] if value is None else value
-    return widgets.SelectionSlider(options=values, value=start, description=label, continuous_update=False, **_look())
+    return widgets.SelectionSlider(**_options(label, values, value), continuous_update=False)
 
 
 def choice(label: str, values: Any, value: Any = None) -> Any:
-    values = list(values)
-    return widgets.Dropdown(options=values, value=values[0] if value is None else value, description=label, **_look())
+    return widgets.Dropdown(**_options(label, values, value))
 
 
 def text(label: str, value: str) -> Any:
-    return widgets.Textarea(value, description=label, rows=3, **_look())
+    instance_of("A control's label", label, str, "text")
+    return widgets.Textarea(
+        instance_of("The control's value", value, str, "text"), description=label, rows=3, **_look()
+    )
 
 
 class View:
@@ -54,8 +67,13 @@ class View:
             style.caption(content, machine_text(describe_machine()))
             self.image.value = style.render(content, dpi=LIVE_DPI)
             self.html.value = ""
-        else:
+        elif isinstance(content, str | HTML):
             self.html.value = (views.notice(content) if isinstance(content, str) else content).data
+        else:
+            raise WorkbenchError(
+                f"A control's function must return a figure, a view or text, not {content!r:.60}. "
+                "For axes, return axes.figure."
+            )
         self.image.layout.display = None if isinstance(content, Figure) else "none"
 
     def say(self, status: str = "") -> None:
@@ -67,6 +85,8 @@ class View:
 
     def attempt(self, work: Callable[[], None]) -> None:
         """Run a callback. Jupyter would hide its error in the log console, so it is shown here."""
+        if self.status.comm is None:  # its cell has run again, with a control that was made in another cell
+            return
         self.say("Working…")
         try:
             work()
@@ -80,11 +100,11 @@ class View:
             self.say()
 
 
-def _close(widget: Any) -> None:
+def _with_parts(widget: Any) -> Iterator[Any]:
     for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
         if part is not None:
-            _close(part)
-    widget.close()
+            yield from _with_parts(part)
+    yield widget
 
 
 class _Panel(widgets.VBox):
@@ -94,15 +114,43 @@ class _Panel(widgets.VBox):
 
 
 def present(name: str, parts: list[Any]) -> None:
-    """Display widgets, and free those of the last run of the same cell: ipywidgets keeps every one alive."""
-    for widget in _shown.pop(name, []):
-        _close(widget)
-    _shown[name] = [_Panel(parts)]
-    display(*_shown[name])
+    """Display widgets, and free those of the same cell's last run: ipywidgets keeps every one alive.
+
+    `name` stands for the cell where the front end does not say which one is running.
+    """
+    shell = get_ipython()
+    request = getattr(shell, "parent_header", {}).get("metadata", {})
+    cell = request.get("cellId") or request.get("colab", {}).get("cell_id") or name
+    execution = shell.execution_count if shell else object()
+    panel = _Panel(parts)
+    earlier_execution, panels = _shown.pop(cell, (execution, []))
+    if earlier_execution != execution:
+        in_use = [panel, *(other for _, others in _shown.values() for other in others)]
+        for widget in set().union(*map(_with_parts, panels)).difference(*map(_with_parts, in_use)):
+            widget.close()
+        panels = []
+    _shown[cell] = (execution, [*panels, panel])
+    kernel = psutil.Process()
+    display(panel, metadata={OWNER: {"pid": kernel.pid, "started": kernel.create_time()}})
+
+
+def _check(functions: Iterable[Any], controls: Mapping[str, Any]) -> None:
+    for function in functions:
+        if not callable(function):
+            raise WorkbenchError(f"A control needs a function, not {function!r:.60}. Pass it without calling it.")
+    for name, control in controls.items():
+        if not (isinstance(control, widgets.Widget) and hasattr(control, "value")):
+            raise WorkbenchError(f"{name} must be a control, such as lab.controls.slider(…), not {control!r:.60}.")
+
+
+def _name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", "")  # a `partial` has none of its own
 
 
 def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls: Any) -> None:
     """Show `draw(**values of the controls)`, anew at each change. Slow work gets a `button` and waits for it."""
+    _check([draw], controls)
+    instance_of("button", button, str, "text")
     view = View()
     parts = list(controls.values())
 
@@ -122,11 +170,12 @@ def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls:
         for control in parts:
             control.observe(lambda _: view.attempt(update), "value")
     update()
-    present(draw.__name__, [*parts, *view.widgets])
+    present(_name_of(draw), [*parts, *view.widgets])
 
 
 def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable[[], object]], **controls: Any) -> None:
     """A button for each action, which gets the controls' values. After each, `draw()` is shown anew."""
+    _check([draw, *instance_of("actions", actions, dict, '{"label": function, ...}').values()], controls)
     view = View()
     row = []
 
@@ -137,9 +186,9 @@ def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable
             view.show(draw())
 
     for label, action in actions.items():
-        row.append(widgets.Button(description=label, layout={"width": "auto"}))
+        row.append(widgets.Button(description=str(label), layout={"width": "auto"}))
         row[-1].on_click(lambda _, action=action: view.attempt(lambda: act(action)))
         if guard.headless():  # nobody will click, and a broken button should fail the run
             act(action)
     view.show(draw())
-    present(draw.__name__, [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"}), *view.widgets])
+    present(_name_of(draw), [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"}), *view.widgets])

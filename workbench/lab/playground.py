@@ -14,10 +14,11 @@ from pandas import DataFrame
 from workbench.backends.factory import BACKENDS, backend_for
 from workbench.engine.engine import Engine
 from workbench.engine.prefill import MODES
-from workbench.errors import FallbackWarning, WorkbenchError
+from workbench.errors import FallbackWarning, WorkbenchError, instance_of, whole_number
 from workbench.lab import colab, controls, guard, views
+from workbench.lab.experiment import Experiment
 from workbench.lab.models import load_once
-from workbench.lab.race import REDRAW_SECONDS, Lane, draw, first_token_rows, run_lane, tell_apart
+from workbench.lab.race import REDRAW_SECONDS, Lane, draw, finding, first_token_rows, run_lane, tell_apart
 from workbench.results.frames import to_frame
 
 LONG_PROMPT = 1000  # tokens
@@ -54,6 +55,8 @@ class Playground:
         threads: int | None = None,
         device: str | None = None,
     ) -> None:
+        self._first_prompt = instance_of("prompt", prompt, str, "text")
+        tokens = whole_number("tokens", tokens, 1)
         self._first_backend = "numba" if device is None else backend_for(device)
         self._device = device or "auto"
         if Playground._last:
@@ -74,6 +77,7 @@ class Playground:
         self.start_button.on_click(lambda _: self.start())
         self.stop_button.on_click(lambda _: self._stop.set())
         self.lanes = self._lanes()
+        self._raced_with: dict[str, Any] = {}  # the notebook's parameters, as the last race had them
 
     def _settings(self, letter: str, mode: str) -> list[Any]:
         look = {"style": {"description_width": "6em"}, "layout": {"width": "26em"}}
@@ -96,11 +100,12 @@ class Playground:
         buttons = widgets.HBox([self.start_button, self.stop_button])
         controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning, *self.view.widgets])
         self.start()
-        # The next cells want its result. But the kernel takes no click while a cell runs, so a long race goes on alone.
+        # The next cells want its result. A long race goes on alone, since an older kernel takes no click meanwhile.
         deadline = time.monotonic() + FIRST_RACE_SECONDS
         try:
             while self._thread.is_alive() and not self.warning.value and time.monotonic() < deadline:
                 self._thread.join(REDRAW_SECONDS)
+                self._notice_stop()
         except KeyboardInterrupt:
             self.finish(stop=True)
 
@@ -109,8 +114,20 @@ class Playground:
         return views.notice(STILL_RACING) if self._thread.is_alive() else draw(self.lanes)
 
     def frame(self) -> DataFrame:
-        """The last race's times to first token. It has no rows while a race runs."""
+        """The last race's times to first token. It has no rows while a race runs, or if one was not finished."""
         return to_frame([] if self._thread.is_alive() else first_token_rows(self.lanes))
+
+    def finding(self) -> str:
+        """What the last race showed, in a sentence."""
+        return STILL_RACING if self._thread.is_alive() else finding(self.lanes)
+
+    def keep(self, run: Experiment) -> DataFrame:
+        """Keep the last race in `run`. Its saved parameters become what the panel held when the race started."""
+        instance_of("run", run, Experiment, "a lab.Experiment")
+        if (race := self.frame()).empty:
+            raise WorkbenchError(self.finding())
+        run.store.results.parameters |= self._raced_with
+        return run.keep("race", race)
 
     def start(self) -> None:
         if self.start_button.disabled:
@@ -145,6 +162,7 @@ class Playground:
         self.warning.value = ""
         prompt = self.prompt.value
         tokens = self.tokens.value
+        self._raced_with = self._parameters(prompt, tokens)
         ending = "stopped"
         try:
             for lane in (lane for lane in self.lanes if not self._stop.is_set()):
@@ -156,6 +174,11 @@ class Playground:
             for lane in (lane for lane in self.lanes if lane.state != "done"):
                 lane.state = "not run" if (lane.state, ending) == ("waiting", "failed") else ending
             self._redraw()
+
+    def _parameters(self, prompt: str, tokens: int) -> dict[str, Any]:
+        a, b = (lane.model for lane in self.lanes)
+        parameters = {"model": a if a == b else [a, b], "generated_tokens": tokens, "repeats": 1}
+        return parameters if prompt == self._first_prompt else parameters | {"prompt_file": "", "prompt": prompt}
 
     def _prepare(self, lane: Lane, prompt: str, tokens: int) -> tuple[Engine, list[int]]:
         """Its errors advise only what the panel lets a reader do."""
@@ -205,6 +228,6 @@ class Playground:
         self._notice_stop()
 
     def _notice_stop(self) -> None:
-        """While the kernel itself races, an older one cannot run the button's handler."""
+        """While a cell runs, an older kernel cannot run the button's handler."""
         if threading.current_thread() is threading.main_thread() and colab.click_is_waiting(self.stop_button):
             self._stop.set()

@@ -23,6 +23,7 @@ from workbench.results.format import Measurement
 REDRAW_SECONDS = 0.15
 MOST_STRIPES = 160
 CLOSE = 1.1  # one race cannot tell times apart that differ by less
+NOT_FINISHED = "The race is not finished, so it has no winner. Press Race to run a whole one."
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Lane:
     backend: str
     mode: str
     batch_size: int
-    state: str = "waiting"
+    state: str = "waiting"  # then loading, prefill, decode and done; or else stopped, failed or not run
     text: str = ""
     cells: HTML | str = ""
     steps: list[tuple[str, float]] = field(default_factory=list)  # (phase, seconds)
@@ -67,7 +68,8 @@ def run_lane(
 ) -> None:
     """Generate step by step, so that the race can stop between any two."""
     generation = Generation(engine, ids, SamplingParams(tokens), mode=lane.mode, batch_size=lane.batch_size)
-    lane.conditions = conditions(engine, prompt_tokens=len(ids))
+    batch_size = min(lane.batch_size, len(ids)) if lane.mode == "batched" else 1
+    lane.conditions = conditions(engine, prompt_tokens=len(ids), mode=lane.mode, batch_size=batch_size)
     lane.state = "prefill"
     drawn_at = 0.0
     watch = LoadWatch(engine.threads)
@@ -106,17 +108,36 @@ def _stripes(lane: Lane) -> Iterator[tuple[str, float]]:
         yield phase, sum(seconds for _, (_, seconds) in own)
 
 
+def is_finished(lanes: list[Lane]) -> bool:
+    return all(lane.state == "done" for lane in lanes)
+
+
+def _first_tokens(lanes: list[Lane]) -> list[float]:
+    """Seconds, in a finished race."""
+    return [lane.first_token or lane.seconds for lane in lanes]
+
+
 def verdict(lanes: list[Lane]) -> str:
-    """Who won, once both have a first token."""
-    a, b = (lane.first_token for lane in lanes)
-    if not a or not b:
-        return ""
+    """Who won. Only a race in which both lanes ran to their end has a winner."""
+    if not is_finished(lanes):
+        return NOT_FINISHED if any(lane.state in ("stopped", "failed") for lane in lanes) else ""
+    a, b = _first_tokens(lanes)
     doubt = " Other work used the CPU meanwhile." if any(lane.disturbed for lane in lanes) else ""
     if max(a, b) < CLOSE * min(a, b):
         return f"Too close to call from one race.{doubt}"
     return (
         f"{'A' if a < b else 'B'} wins: in this race, its first token came {max(a, b) / min(a, b):.1f}× sooner.{doubt}"
     )
+
+
+def finding(lanes: list[Lane]) -> str:
+    """The same as a sentence that names the configurations, for a chart's title and a takeaway."""
+    if not is_finished(lanes):
+        return NOT_FINISHED
+    (fast, winner), (slow, loser) = sorted(zip(_first_tokens(lanes), (lane.name for lane in lanes), strict=True))
+    if slow < CLOSE * fast:
+        return f"This race cannot tell whether “{winner}” or “{loser}” gives its first token sooner."
+    return f"In this race, the first token came {slow / fast:.1f}× sooner with “{winner}” than with “{loser}”."
 
 
 def draw(lanes: list[Lane]) -> HTML:
@@ -127,15 +148,17 @@ def draw(lanes: list[Lane]) -> HTML:
 
 
 def first_token_rows(lanes: list[Lane]) -> list[Measurement]:
+    """A race that is not finished has no rows."""
+    if not is_finished(lanes):
+        return []
     return [
         Measurement(
             arm=lane.name,
             metric="time to first token",
             unit="ms",
-            samples=[1000 * lane.first_token],
+            samples=[1000 * seconds],
             disturbed=lane.disturbed,
             conditions=lane.conditions,
         )
-        for lane in lanes
-        if lane.first_token
+        for lane, seconds in zip(lanes, _first_tokens(lanes), strict=True)
     ]

@@ -8,24 +8,14 @@ import sys
 import sysconfig
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from workbench.files import announce, child_environment, write_text
-from workbench.lab.controls import NOT_LIVE, WIDGET
 from workbench.run.kernel import kernel_home
 from workbench.run.notebooks import course_pages
 from workbench.signals import TERMINATING
 
 # Markdown files open as pages, not in the editor.
 SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
-
-
-def without_live_controls(model: dict[str, Any], **_: Any) -> None:
-    """Jupyter calls this before it saves. A control dies with its kernel, and would open as an error message."""
-    for cell in model["content"].get("cells", []) if model.get("type") == "notebook" else []:
-        for output in cell.get("outputs", []):
-            if WIDGET in output.get("data", {}):
-                output["data"] = {"text/plain": NOT_LIVE}
 
 
 def open_lab(folder: Path, jupyter_options: list[str]) -> int:
@@ -35,7 +25,7 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> int:
         announce("warning: JupyterLab needs ipywidgets 8 to show the controls: pip install --upgrade ipywidgets")
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command.append(f"--LabApp.default_url=/lab/tree/{course_pages()[0].name}")
-    command.append(f"--FileContentsManager.pre_save_hook={__name__}.{without_live_controls.__name__}")
+    command.append("--ServerApp.contents_manager_class=workbench.run.saved_controls.Contents")
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in jupyter_options:
         command.append("--allow-root")  # in a container there is often no other user
     if sys.platform != "win32":  # Jupyter may otherwise start a login shell, whose profile sets the PATH anew

@@ -1,6 +1,5 @@
 """Charts of result rows. How a row is drawn follows from its origin, so an estimate cannot pass for a measurement."""
 
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from workbench.errors import WorkbenchError
+from workbench.lab.drawing.fonts import wrapped
 from workbench.lab.drawing.roofline import roofline, stacked
 from workbench.lab.drawing.serving_charts import load_curves, timelines, trade_offs
 from workbench.lab.drawing.style import (
@@ -85,7 +85,7 @@ def _x_axis(axes: Axes, values: list[Any], name: str) -> dict[Any, float]:
     distinct = list(dict.fromkeys(values))
     if all(isinstance(value, int | float) for value in distinct):
         distinct.sort()
-    axes.set_xticks(range(len(distinct)), [textwrap.fill(str(value)[-48:], 16) for value in distinct])
+    axes.set_xticks(range(len(distinct)), [wrapped(str(value)[-48:], 16) for value in distinct])
     axes.set(xlabel=label, xlim=(-0.4, len(distinct) - 0.6))
     return {value: place for place, value in enumerate(distinct)}
 

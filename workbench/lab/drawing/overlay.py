@@ -1,6 +1,5 @@
 """One chart of the same experiment from several runs."""
 
-import textwrap
 from collections.abc import Sequence
 
 import matplotlib
@@ -8,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from workbench.lab.drawing.fonts import wrapped
 from workbench.lab.drawing.style import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, canvas, number, styled
 from workbench.results.comparison import HIGHER, LOWER, NOISE_UNKNOWN, WITHIN_NOISE, Entry
 
@@ -49,7 +49,7 @@ def overlay(entries: Sequence[Entry], name: str) -> Figure:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 300 * low else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-    axes.set_yticks(range(len(cases)), [textwrap.fill(case[:90], 46) for case in cases], fontsize=8.5)
+    axes.set_yticks(range(len(cases)), [wrapped(case[:90], 46) for case in cases], fontsize=8.5)
     axes.set(xlabel=f"{entries[0].row.metric} ({entries[0].row.unit})", ylim=(len(cases) - 0.5, -0.5))
     axes.grid(axis="x")
     disturbed = {entry.run.label for entry in entries if entry.summary.disturbed}

@@ -4,7 +4,6 @@ import base64
 import io
 import itertools
 import re
-import textwrap
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from workbench.lab.drawing.fonts import fallback_fonts, wrapped
 from workbench.results.format import Measurement
 from workbench.results.statistics import interval_of
 
@@ -146,9 +146,7 @@ def canvas(title: str, height: float = 3.8, rows: Iterable[Measurement] = (), **
     figure = Canvas(figsize=(WIDTH_INCHES, min(height, MOST_INCHES)), layout="constrained")
     figure.heading = title
     figure.rows = list(rows)
-    figure.suptitle(
-        textwrap.fill(title, 76, max_lines=5), x=0.01, ha="left", fontsize=11.5, fontweight="bold", color=INK
-    )
+    figure.suptitle(wrapped(title, 76, max_lines=5), x=0.01, ha="left", fontsize=11.5, fontweight="bold", color=INK)
     return figure, figure.subplots(**grid)
 
 
@@ -190,14 +188,15 @@ def caption(figure: Figure, machine: str) -> None:
     if disturbed:
         notes.append("DISTURBED: other work used the CPU meanwhile")
     if notes:
-        text = textwrap.fill(". ".join(notes) + ".", 118)
+        text = wrapped(". ".join(notes) + ".", 118)
         figure.supxlabel(text, x=0.01, ha="left", fontsize=8, color=RED if disturbed else "#555555")
 
 
 @styled
 def render(figure: Figure, kind: str = "png", dpi: int = 150) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=kind, dpi=dpi)
+    with fallback_fonts(figure):
+        figure.savefig(image, format=kind, dpi=dpi)
     # A name on the chart may hold a control character, and XML allows none.
     return re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b" ", image.getvalue()) if kind == "svg" else image.getvalue()
 
