@@ -1,8 +1,10 @@
 """The engine that readers build: its reference against outside oracles, and its checkers against wrong answers."""
 
 import ast
+import bisect
 import inspect
 import re
+from dataclasses import replace
 from functools import partial
 
 import numba
@@ -11,18 +13,19 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.hf_models import hf_logits, save_random_model
 from tests.solutions import exercises
-from tests.support import tokens
+from tests.support import rewrite, tokens
 from workbench.lab import mine
 from workbench.lab.exercises import EXERCISES
 from workbench.lab.exercises.judge import verdict
-from workbench.lab.track.parts import STAGE_OF, STAGES, reference
+from workbench.lab.track.checkers import CHECKERS
+from workbench.lab.track.checkers.compare import Checker
+from workbench.lab.track.parts import STAGE_OF, reference
 from workbench.run.notebooks import find_lessons
 
 CELLS = {name.removeprefix("build_"): cells for name, cells in exercises(find_lessons(["build"])).items()}
 
-# (part, text in its solution, the slip that replaces it, what the checker must say)
+# (part, text in its solution, the slip that replaces it, what the checker must say, and perhaps a second replacement)
 SLIPS = [
     ("embed", "weights.embedding", "weights.output", "from the output matrix"),
     ("norm", ", axis=-1, keepdims=True", "", "all rows together"),
@@ -123,14 +126,151 @@ SLIPS = [
     ("run_plan", "if not request.pending", "if rows", "output of request 0 should be []"),
     ("serve", "            mine.remove(pool, request.seq, 0, request.fed)\n", "", "free cells at the end"),
     ("serve", "while waiting and", "while not running and waiting and", "one request at a time"),
+    # Wrong only for some inputs.
+    ("norm", "+ eps)", "+ max(eps, 1e-4))", "first difference"),
+    ("causal_mask", "key_positions[None, :]", "np.sort(key_positions)[None, :]", "first difference"),
+    ("attention", "    heads =", "    visible = np.tri(len(q), len(k), len(k) - len(q), bool)\n    heads =", "row 0"),
+    ("project", "    shape =", "    positions = positions[0] + np.arange(len(x))\n    shape =", "first difference"),
+    ("generate", "argmax()))", "argmax()))\n        if tokens[-1] == 0: break", "The result should be"),
+    ("KVCache", "config.layers, context, config.kv_heads", "config.kv_heads, context, config.layers", "the shape"),
+    ("one_token", "(1, cache.length + 1)", "(1, 1)", "`visible` as (rows, cells), here (1, 2)"),
+    (
+        "generate_cached",
+        "prefill(weights, cache, prompt)",
+        "mine.logits(weights, [mine.one_token(weights, cache, token) for token in prompt][-1])",
+        "never calls the `prefill`",
+    ),
+    ("prefill_edit", "new[kept:], batch_size", "new[kept:], 2", "read the weights"),
+    ("matmul_order", "range(w.shape[0])", "range(w.shape[0] // 4 * 4)", "must be set"),
+    (
+        "matmul_threads",
+        "    for o in",
+        "    sums = np.zeros(len(x))\n    for o in",
+        "one place of the array `sums`",
+        "out[r, o] = total",
+        "sums[r] = total\n            out[r, o] = sums[r]",
+    ),
+    (
+        "torch_attention",
+        "positions[:, None]",
+        "(positions[:1] + torch.arange(rows, device=q.device))[:, None]",
+        "row 1",
+    ),
+    ("torch_attention", "device=q.device", "device='cpu'", 'the device "cpu"'),
+    ("torch_attention", "device=q.device", "device=torch.device('cpu')", 'the device "cpu"'),
+    ("torch_attention", "torch.arange(cells, device=q.device)", "torch.from_numpy(np.arange(cells))", "from NumPy"),
+    ("torch_generate", "tokens[len(prompt) :].tolist()", "list(tokens[len(prompt) :])", "a list of ints"),
+    (
+        "torch_generate",
+        "tokens[rows], positions[rows])\n    for",
+        "prompt[rows], positions[rows])\n    for",
+        "a tensor",
+    ),
+    ("previous_tokens", "position - n", "position - 2", "It must be `n`"),
+    ("previous_tokens", "if count else -1", "or -1 if count else -1", "The result should be"),
+    ("fork", "pool.owners[cell].add(target)", "pool.owners[cell] = {source, target}", "pool.owners"),
+    ("remove", "pool.owners[cell].remove(seq)", "pool.owners[cell].discard(0)", "pool.owners"),
+    ("pool_step", "in set(seqs)", "in range(len(set(seqs)))", "seqs = array([1])"),
+    ("pool_step", "seqs, positions, tokens", "seqs, positions, positions", "tokens of sequence 0"),
+    ("plan", "not request.output)", "(not request.output, request.seq))", "The plan"),
+    ("run_plan", "[request.seq] * rows", "[chosen.index((request, rows))] * rows", "in the pool"),
+    (
+        "serve",
+        "while waiting and sum(len(r.prompt) + r.count for r in [*running, waiting[0]]) <= pool.size:",
+        "for one in list(waiting):\n          if sum(len(r.prompt) + r.count for r in [*running, one]) <= pool.size:",
+        "went past one that did not fit",
+        "waiting.pop(0)",
+        "waiting.pop(waiting.index(one))",
+    ),
+    ("serve", "list(requests)", "sorted(requests, key=lambda request: request.seq)", "list of plans"),
+    ("serve", "while waiting and", "if waiting and", "Admit as many as fit"),
+    ("serve", "<= pool.size", "< pool.size", "exactly fits too"),
+    ("serve", "<= pool.size", "<= 99", "ran out of cells", "mine.remove(", "print and ("),
+    # The message must not be advice that the code follows already, or an error of the checker's own.
+    ("run_plan", "if ready:", "if True:", "calls mine.logits with no rows. Skip"),
+    ("plan", "(request, rows))", "(request.seq, rows))", "Give the request itself"),
+    ("plan", "(request, rows))", "(rows, request))", "The request comes first"),
+    ("plan", "    return chosen", "    running.clear()\n    return chosen", "taken out of the list `running`"),
+    ("serve", "return plans", "return plans[-1]", "Each entry of the result should be a plan"),
+    ("serve", "return plans", "return None", "the list of all the plans"),
+    ("pool_step", "[pool.positions[c] for c in cells]", "cells", "positions with cell numbers"),
+    (
+        "pool_step",
+        "positions[rows], np.array([pool.positions[c] for c in cells])",
+        "np.array(new)[rows], np.array(cells)",
+        "no order",
+    ),
+    ("pool_step", "[pool.positions[c] for c in cells]", "range(len(cells))", "positions can have gaps"),
+    ("pool_step", "pool.values[index, new]", "pool.values[0, new]", "not written first"),
+    ("add_cell", "pool.index[seq].append(cell)", "pool.index[seq] = cell", "pool.index should stay"),
+    ("add_cell", "pool.owners[cell].add(seq)", "pool.owners[cell] = [seq]", "a set for each cell"),
+    ("KVCache", "self.keys = ", "self.k = ", "`keys` is missing"),
+    ("KVCache", "return self.keys[index, :stop], ", "return ", "should return the layer's keys and values"),
+    ("generate", "tokens[len(prompt) :]", "np.array(tokens[len(prompt) :])", "a list of ints"),
+    ("generate", "for _ in range(count)", "while count", "does not seem to end"),
+    ("feed_forward", "layer.up)", "layer.up.copy())", "given a copy of a matrix"),
+    (
+        "logits",
+        "mine.norm(",
+        "norm(",
+        "still blank",
+        "def logits",
+        "def norm(*_): raise NotImplementedError\ndef logits",
+    ),
+    ("logits", ", weights.config.norm_eps", "", "The call is mine.norm(x, gain, eps)"),
+    ("quantise", "np.int8), scales", "np.int8), list(scales)", "scales should be an array"),
+    ("matmul_q8", "len(integers)), np.float32", "len(integers)), np.int8", "dtype np.float32"),
+]
+# (part, text in its solution, another right way to write it)
+VARIANTS = [
+    ("generate", "int(mine.forward(weights, tokens)[-1].argmax())", "mine.forward(weights, tokens)[-1].argmax()"),
+    ("attend_head", "-np.inf", "-1e30"),
+    ("generate_cached", "len(prompt) + count", "len(prompt) + count - 1"),
+    ("quantise", "w / np.where(scales == 0, 1, scales)[:, None]", "w * (1 / np.maximum(scales, 1e-30))[:, None]"),
+    (
+        "torch_attention",
+        "shares = scores.masked_fill(~visible, -torch.inf)",
+        "shares = torch.where(visible, scores, -1e30)",
+    ),
+    ("torch_attention", "torch.arange(cells, device=q.device)", "torch.cumsum(keys.new_ones(cells), 0) - 1"),
+    ("torch_generate", "torch.tensor(prompt + [0] * count,", "torch.as_tensor(prompt + [0] * count,"),
+    *(
+        ("torch_generate", ".tolist()", end)
+        for end in (".cpu().tolist()", ".cpu().numpy().tolist()", ".to('cpu')[:].tolist()")
+    ),
+    ("count_before", "    low = 0", "    return bisect.bisect_left(cells, position, key=lambda c: pool.positions[c])"),
+    (
+        "remove",
+        "del pool.index[seq][span]",
+        "pool.index[seq] = pool.index[seq][: span.start] + pool.index[seq][span.stop :]",
+    ),
+    (
+        "plan",
+        "    for request in sorted(running, key=",
+        "    running.sort(key=lambda r: not r.output)\n    for request in sorted(running, key=",
+    ),
+    ("serve", "0, request.fed", "0, pool.size"),
 ]
 
 
 def judged(source):
     verdicts = []
-    namespace = {"__name__": "reader", "np": np, "numba": numba, "torch": torch, "wb": wb, "mine": mine}
+    namespace = {
+        "__name__": "reader",
+        "bisect": bisect,
+        "np": np,
+        "numba": numba,
+        "torch": torch,
+        "wb": wb,
+        "mine": mine,
+    }
     exec(source, namespace | {"check": lambda name, answer: verdicts.append(verdict(EXERCISES[name], answer))})
     return verdicts[0]
+
+
+def edited(part, text, replacement):
+    assert text in CELLS[part][1]
+    return CELLS[part][1].replace(text, replacement)
 
 
 def without_annotations(source):
@@ -150,23 +290,32 @@ def test_a_blank_is_unsolved_and_the_folded_solution_is_the_reference_and_passes
     assert judged(solution) == ("passed", "Correct.")
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_stage_asks_for_15_to_60_lines_and_has_three_slips(stage):
-    lines = [line for part in STAGES[stage] for line in without_annotations(CELLS[part][1]).splitlines() if line]
-    assert 15 <= len(lines) <= 60
-    assert sum(part in STAGES[stage] for part, *_ in SLIPS) >= 3
-
-
-@pytest.mark.parametrize(("part", "right", "slip", "explanation"), SLIPS, ids=[slip[0] for slip in SLIPS])
-def test_a_slip_fails_and_is_named(part, right, slip, explanation):
-    assert right in CELLS[part][1]
-    status, message = judged(CELLS[part][1].replace(right, slip))
+@pytest.mark.parametrize("row", SLIPS, ids=[row[0] for row in SLIPS])
+def test_a_slip_fails_and_is_named(row):
+    part, right, slip, explanation, *second = row
+    status, message = judged(edited(part, right, slip).replace(*second or ("", "")))
     assert status == "failed" and explanation in message, message
+    assert "does not have the form" not in message
 
 
-@pytest.mark.parametrize("ending", [".cpu().tolist()", ".cpu().numpy().tolist()", ".to('cpu')[:].tolist()"])
-def test_what_has_come_to_the_host_is_not_read_a_second_time(ending):
-    assert judged(CELLS["torch_generate"][1].replace(".tolist()", ending))[0] == "passed"
+@pytest.mark.parametrize(("part", "text", "other"), VARIANTS, ids=[row[0] for row in VARIANTS])
+def test_another_right_answer_passes(part, text, other):
+    assert judged(edited(part, text, other)) == ("passed", "Correct.")
+
+
+@pytest.mark.parametrize("part", [part for part in STAGE_OF if isinstance(CHECKERS[part], Checker)])
+def test_no_number_is_the_same_in_all_cases(part):
+    """An answer could ignore such an argument."""
+    cases = list(CHECKERS[part].cases())
+    for name, value in cases[0].items():
+        assert not isinstance(value, int | float) or len({case[name] for case in cases}) > 1, name
+
+
+@pytest.mark.parametrize("result", [0, "text", [], [[0]], (0, 0), {0: 0}, np.zeros(0), np.array(["a"]), ...], ids=repr)
+def test_a_result_of_any_form_is_described_without_an_error_of_the_checkers(result):
+    for part in (part for part in STAGE_OF if isinstance(CHECKERS[part], Checker) and STAGE_OF[part] < 7):
+        status, message = verdict(replace(CHECKERS[part], slips={}), lambda *_: result)
+        assert status == "failed" and "Error" not in message, (part, message)
 
 
 def test_the_other_pairing_is_named_with_the_smallest_input_and_the_first_difference():
@@ -203,8 +352,11 @@ def test_an_answer_must_do_the_work_itself_and_end(part, answer, explanation):
     assert status == "failed" and explanation in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_every_stage_of_the_reference_agrees_with_transformers(tmp_path, tied):
+    from tests.hf_models import hf_logits, save_random_model  # transformers is slow to import
+
     oracle = save_random_model(tmp_path, tie_word_embeddings=tied, vocab_size=524)
     weights = mine.read_weights(wb.load(tmp_path, "f32"))
     prompt = tokens(11)
@@ -245,7 +397,9 @@ def test_the_references_pool_agrees_with_a_scan_of_the_engines_cells(model):
         assert len(pool.free) == cells.free
 
 
-def test_a_model_with_more_than_the_track_builds_is_refused(tmp_path):
-    save_random_model(tmp_path, "qwen2")
+def test_a_model_with_more_than_the_track_builds_is_refused(odd_file, tmp_path):
+    biased = rewrite(
+        odd_file, tmp_path / "biased.gguf", tensors={f"blk.{i}.attn_q.bias": np.ones(144, np.float32) for i in (0, 1)}
+    )
     with pytest.raises(wb.WorkbenchError, match=r"plain Llama models.*biases"):
-        mine.read_weights(wb.load(tmp_path))
+        mine.read_weights(wb.load(biased))

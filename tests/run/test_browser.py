@@ -10,11 +10,11 @@ import time
 import urllib.error
 import urllib.request
 
+import nbformat
 import pytest
 from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import notebook
 from workbench.cli import main
 from workbench.lab.controls import NOT_LIVE
 from workbench.run.copies import copy_lessons
@@ -41,7 +41,9 @@ def lab(tmp_path_factory):
     home = tmp_path_factory.mktemp("lab")
     lessons = home / "lessons"
     copy_lessons(lessons)
-    notebook(lessons / "controls.ipynb", *CELLS)
+    own = nbformat.read(lessons / "playground.ipynb", 4)  # for the name of its kernel
+    own.cells = list(map(nbformat.v4.new_code_cell, CELLS))
+    nbformat.write(own, lessons / "controls.ipynb")
     playground = (lessons / "playground.ipynb").read_text().replace(DEFAULT_MODEL, "synth:tiny")
     (lessons / "race.ipynb").write_text(playground.replace("(model, prompt,", "(model, prompt * 300,"))
     private = {name: str(home / name) for name in ("JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")}

@@ -226,7 +226,7 @@ def with_note(chart: Figure, *notes: str) -> Figure:
     """Write each note in small print under the chart's title, such as the 95% interval of the ratio that it states."""
     if not isinstance(chart, Canvas):
         raise WorkbenchError(f"with_note takes a chart from lab.charts or lab.pictures, not {chart!r:.40}.")
-    lines = [line for note in notes for line in textwrap.wrap(str(note), 104, max_lines=3)]
+    lines = [line for note in notes for line in wrapped(str(note), 104, max_lines=3).splitlines()]
     title = chart.texts[0]
     # Blank lines in the title make the layout leave space for the notes, which are anchored to its lower left corner.
     title.set_text(title.get_text() + "\n" * len(lines))

@@ -1,6 +1,7 @@
 """`mine`: the reader's engine. Each part is theirs once it has passed its check, and the reference's until then."""
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ import numpy as np
 from IPython.display import HTML
 from threadpoolctl import threadpool_limits
 
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError, path_of, truth_value, whole_number
 from workbench.files import announce
 from workbench.lab import views
 from workbench.lab.track import given, saving
@@ -30,6 +31,7 @@ STAGES = {
 STAGE_OF = {part: stage for stage, parts in enumerate(STAGES.values(), 1) for part in parts}
 
 
+@functools.cache
 def reference(part: str) -> Any:
     """Imported when asked for, since one stage needs torch."""
     module = list(STAGES)[STAGE_OF[part] - 1]
@@ -60,7 +62,7 @@ class Parts:
         """x (rows, inputs) by a matrix (outputs, inputs), which may be a tensor, or (integers, scales)."""
         if np.ndim(x) != 2:
             raise WorkbenchError(f"mine.matmul takes x of shape (rows, inputs), also for one row; not {np.shape(x)}.")
-        shape = tuple((matrix[0] if isinstance(matrix, tuple) else matrix).shape)
+        shape = tuple(np.shape(matrix[0] if isinstance(matrix, tuple) else matrix))
         if shape[1:] != (np.shape(x)[1],):
             raise WorkbenchError(
                 f"mine.matmul takes (rows, inputs) and (outputs, inputs), not {tuple(np.shape(x))} and {shape}. "
@@ -81,9 +83,8 @@ class Parts:
         if another program holds a core, and slows whichever arm is timed next.
         """
         stage = whole_number("stage", stage, 1, len(STAGES))
-        if use_reference not in (True, False):
-            raise WorkbenchError(f"use_reference must be True or False, not {use_reference!r}.")
-        self._folder = Path(str(folder)).expanduser().resolve()
+        use_reference = truth_value("use_reference", use_reference)
+        self._folder = path_of("folder", folder).resolve()
         self._own = {}
         threadpool_limits(1, "blas")
         for part in (part for part in STAGE_OF if STAGE_OF[part] < stage and not use_reference):

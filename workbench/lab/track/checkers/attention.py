@@ -24,6 +24,7 @@ PAIRING = (
     "That pairs number j with j + size/2, as Hugging Face's files do. In GGUF, neighbours are a pair: 2j and 2j + 1."
 )
 WRONG_HEAD = "That is the wrong KV head. Neighbouring query heads share one: head // group, and not head % kv_heads."
+ANY_MASK = np.array([[0, 1, 0, 1], [1, 0, 0, 0], [0, 1, 1, 0]], bool)  # no causal mask looks like it
 
 
 def mask_without_offset(query_positions: Array, key_positions: Array) -> Array:
@@ -43,6 +44,7 @@ def with_heads_in_turn(q: Array, k: Array, v: Array, visible: Array) -> Array:
 def _positions() -> Iterator[Case]:
     for queries, keys in [([0, 1], [0, 1]), ([2], [0, 1, 2]), ([2, 3], [0, 1, 2, 3]), ([5, 9], [0, 5, 6, 9, 11])]:
         yield {"query_positions": np.array(queries), "key_positions": np.array(keys)}
+    yield {"query_positions": np.array([7, 3, 4]), "key_positions": np.array([4, 9, 3, 7])}
 
 
 def _qkv(rows: int, cells: int, q: tuple[int, ...], kv: tuple[int, ...]) -> Case:
@@ -57,7 +59,7 @@ def _qkv(rows: int, cells: int, q: tuple[int, ...], kv: tuple[int, ...]) -> Case
 def _one_head() -> Iterator[Case]:
     for rows, cells, size in [(1, 2, 2), (2, 2, 2), (2, 5, 4)]:
         yield _qkv(rows, cells, (size,), (size,))
-    yield _qkv(3, 4, (2,), (2,)) | {"visible": values(3, 4) > -0.5}
+    yield _qkv(3, 4, (2,), (2,)) | {"visible": ANY_MASK.copy()}
 
 
 HEAD_SHAPES = [(1, 2, 1, 1, 2), (1, 2, 2, 2, 2), (1, 2, 4, 2, 2), (3, 5, 6, 2, 4)]  # rows, cells, heads, kv_heads, size
@@ -66,24 +68,26 @@ HEAD_SHAPES = [(1, 2, 1, 1, 2), (1, 2, 2, 2, 2), (1, 2, 4, 2, 2), (3, 5, 6, 2, 4
 def _heads() -> Iterator[Case]:
     for rows, cells, heads, kv_heads, size in HEAD_SHAPES:
         yield _qkv(rows, cells, (heads, size), (kv_heads, size))
+    yield _qkv(3, 4, (6, 2), (3, 2)) | {"visible": ANY_MASK.copy()}
 
 
 def turns() -> Iterator[Case]:
-    for positions, heads, frequencies in [([1], 1, [1.0]), ([2], 1, [1, 0.1]), ([0, 3, 7], 2, [1, 0.3, 0.1, 0.02])]:
+    for positions, heads, frequencies in [([1], 1, [1.0]), ([2], 1, [1, 0.1]), ([3, 0, 70], 2, [1, 0.3, 0.1, 0.02])]:
         x = values(len(positions), heads, 2 * len(frequencies))
         yield {"x": x, "positions": np.array(positions), "frequencies": np.array(frequencies, np.float32)}
 
 
 def _projections() -> Iterator[Case]:
     weights = tiny_weights()
-    for positions in ([0], [2], [3, 4, 5]):
+    for layer, positions in [(1, [0]), (1, [2]), (0, [3, 4, 5]), (1, [6, 1])]:
         x = values(len(positions), CONFIG.width)
-        yield {"weights": weights, "layer": weights.layers[1], "x": x, "positions": np.array(positions)}
+        yield {"weights": weights, "layer": weights.layers[layer], "x": x, "positions": np.array(positions)}
 
 
 def prompts() -> Iterator[Case]:
-    for length, count in [(1, 1), (2, 3), (7, 6)]:
-        yield {"weights": tiny_weights(), "prompt": some_tokens(length), "count": count}
+    """The last answer has the tokens 0, 1 and 2 before its end. In real vocabularies, those often end a text."""
+    for length, count, seed in [(1, 1, 0), (2, 3, 0), (7, 6, 0), (11, 9, 9)]:
+        yield {"weights": tiny_weights(), "prompt": some_tokens(length, seed), "count": count}
 
 
 def _scored(weigh: Function) -> Function:

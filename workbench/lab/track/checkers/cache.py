@@ -1,7 +1,9 @@
 """The checkers of stages 3 and 4."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,6 @@ import numpy as np
 from workbench.lab.exercises.judge import Wrong
 from workbench.lab.track.checkers.attention import OFFSET, mask_without_offset, prompts
 from workbench.lab.track.checkers.compare import (
-    RESULT,
     Case,
     Checker,
     Facts,
@@ -17,11 +18,13 @@ from workbench.lab.track.checkers.compare import (
     Trial,
     with_parts,
 )
+from workbench.lab.track.checkers.differences import RESULT
 from workbench.lab.track.checkers.inputs import CONFIG, some_tokens, tiny_weights, values
 from workbench.lab.track.given import Array, Layer, Weights
 from workbench.lab.track.parts import mine, reference
 
-STALE = "Attention read cells that hold no token. It may read only the filled ones."
+# (context, the rows of each step). In the last two, the last step does not fit.
+CACHE_PLAYS = [(5, [1]), (5, [1, 1]), (7, [3, 4]), (9, [2, 1, 5]), (1, [1, 1]), (5, [4, 2])]
 
 
 def filled(tokens: list[int]) -> Any:
@@ -41,6 +44,8 @@ def _case(cached: int, **more: Any) -> Case:
 
 def _cache_facts(result: Any, case: Case) -> Facts:
     cache = case["cache"]
+    if not isinstance(cache.length, Integral):
+        raise Wrong(f"cache.length should stay an int, but it is {cache.length!r:.60}.")
     held = {"cache.keys": cache.keys[:, : cache.length], "cache.values": cache.values[:, : cache.length]}
     return {"cache.length": cache.length, RESULT: result} | held
 
@@ -48,7 +53,15 @@ def _cache_facts(result: Any, case: Case) -> Facts:
 def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
     """Store in both layers, step after step, as the forward pass will."""
     cache = kind(CONFIG, context)
-    facts = {"a new cache's keys": cache.keys.copy(), "a new cache's length": cache.length}
+    forms: dict[str, Any] = {"keys": np.ndarray, "values": np.ndarray, "length": Integral, "store": Callable}
+    for name, form in forms.items():
+        if not isinstance(getattr(cache, name, None), form):
+            raise Wrong(
+                f"A new cache's `{name}` is missing, or of a wrong type. It needs the arrays self.keys and "
+                "self.values, the int self.length, and the method store."
+            )
+    facts: Facts = {f"a new cache's {name}": np.copy(getattr(cache, name)) for name in ("keys", "values")}
+    facts["a new cache's length"] = cache.length
     if np.shares_memory(cache.keys, cache.values):
         raise Wrong("keys and values are one array. Each needs its own.")
     facts["the dtypes of keys and values"] = [cache.keys.dtype.name, cache.values.dtype.name]
@@ -63,10 +76,11 @@ def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
                 except ValueError:
                     return facts | {"a store past the last cell": "a ValueError"}
                 return facts | {"a store past the last cell": "accepted"}
-            keys, stored = cache.store(index, k, v)
+            if not isinstance(returned := cache.store(index, k, v), tuple | list) or len(returned) != 2:
+                raise Wrong(f"store should return the layer's keys and values, but it returned {returned!r:.60}.")
             if cache.length != before:
                 raise Wrong("store must leave `length` as it is: the other layers have yet to store the same tokens.")
-            facts |= {f"the keys from {call}": keys.copy(), f"the values from {call}": stored.copy()}
+            facts |= {f"the keys from {call}": np.copy(returned[0]), f"the values from {call}": np.copy(returned[1])}
         cache.length += rows
     return facts | {"cache.keys": cache.keys, "cache.values": cache.values}
 
@@ -135,15 +149,14 @@ def _prefills() -> Iterator[Case]:
         yield _case(cached, prompt=some_tokens(length))
 
 
-def lean_prefill(weights: Weights, cache: Any, prompt: list[int]) -> Array:
-    """Fewer logits than `naive_prefill`, which shows whether an answer uses the prefill that it is given."""
+def _lean_prefill(weights: Weights, cache: Any, prompt: list[int]) -> Array:
     rows = [mine.one_token(weights, cache, token) for token in prompt]
     return mine.logits(weights, rows[-1])[0]
 
 
 def _generations() -> Iterator[Case]:
-    for prefill in (reference("naive_prefill"), lean_prefill):
-        yield from (case | {"prefill": prefill} for case in prompts())
+    for case, prefill in zip(prompts(), itertools.cycle([reference("naive_prefill"), _lean_prefill])):
+        yield case | {"prefill": prefill}
 
 
 def _argmax_of_x(weights: Weights, prompt: list[int], count: int, prefill: Function) -> list[int]:
@@ -154,31 +167,48 @@ def _argmax_of_x(weights: Weights, prompt: list[int], count: int, prefill: Funct
     return tokens
 
 
-def _generation_work(got: Trial, expected: Trial) -> str:
-    found = no_more_work(got, expected)
-    return (
-        f"{found} Does it call the `prefill` that it is given?"
-        if found and got.case["prefill"] is lean_prefill
-        else found
-    )
+def _counting_prefills(function: Function, weights: Weights, prompt: list[int], count: int, prefill: Function) -> Facts:
+    prompts = []
+
+    def noting(weights: Weights, cache: Any, prompt: list[int]) -> Array:
+        prompts.append(list(prompt))
+        return prefill(weights, cache, prompt)
+
+    result = function(weights, prompt, count, noting)
+    if not prompts:
+        raise Wrong("It never calls the `prefill` that it is given. Later stages pass faster ones.")
+    return {RESULT: result, "the list of the prompts that `prefill` got": prompts}
 
 
 def _batched_prefills() -> Iterator[Case]:
-    for cached, length, size in [(0, 1, 2), (0, 2, 2), (0, 3, 2), (0, 4, 2), (0, 3, 4), (0, 3, 1), (3, 7, 3)]:
+    for cached, length, size in [
+        (0, 1, 2),
+        (0, 2, 2),
+        (0, 3, 2),
+        (0, 4, 2),
+        (0, 3, 4),
+        (0, 3, 1),
+        (3, 7, 3),
+        (2, 11, 4),
+    ]:
         yield _case(cached, prompt=some_tokens(length), batch_size=size)
 
 
 def _edits() -> Iterator[Case]:
-    for old, new in [
-        ([], [4]),
-        ([4], [4, 5]),
-        ([4, 5], [4, 6]),
-        ([4, 5], [4, 5]),
-        ([4, 5, 6], [4, 5]),
-        ([4, 5, 6], [4, 9, 6, 7]),
-        ([4, 5, 6], [4, 5, 6, 7, 8, 9, 1]),
+    for old, new, size in [
+        ([], [4], 2),
+        ([4], [4, 5], 2),
+        ([4, 5], [4, 6], 2),
+        ([4, 5], [4, 5], 2),
+        ([4, 5], [6, 5], 2),
+        ([4, 5, 6], [4], 2),
+        ([4, 5, 6], [4, 5], 2),
+        ([4, 5, 6], [4, 9, 6, 7], 2),
+        ([4, 5, 6], [4, 5, 6, 7, 8, 9, 1], 2),
+        ([4, 5, 6], [4, 5, 6, 7, 8, 9, 1], 3),
+        ([4, 5, 6, 7, 8, 9], [4, 5, 0, 7, 0, 9, 1], 5),
     ]:
-        yield {"weights": tiny_weights(), "cache": filled(old), "old": old, "new": new, "batch_size": 2}
+        yield {"weights": tiny_weights(), "cache": filled(old), "old": old, "new": new, "batch_size": size}
 
 
 def _keeping(kept: Function) -> Function:
@@ -190,21 +220,19 @@ def _keeping(kept: Function) -> Function:
 
 
 def _on_a_cache(part: str, cases: Any, axes: tuple[str, ...], slips: dict[str, Function]) -> Checker:
-    return Checker(part, cases, axes, slips, _cache_facts, no_more_work, if_nan=STALE)
+    return Checker(part, cases, axes, slips, _cache_facts, no_more_work)
 
 
 CHECKERS = [
     Checker(
         "KVCache",
-        lambda: (
-            {"context": n, "rows_of_each_step": rows} for n, rows in [(3, [1]), (3, [1, 1]), (7, [3, 4]), (1, [1, 1])]
-        ),
+        lambda: ({"context": n, "rows_of_each_step": rows} for n, rows in CACHE_PLAYS),
         facts=lambda facts, _: facts,
         drive=_use_cache,
     ),
     _on_a_cache(
         "one_token",
-        lambda: (_case(cached, token=7) for cached in (0, 1, 5)),
+        lambda: (_case(cached, token=token) for cached, token in [(0, 7), (1, 0), (5, 23)]),
         ("row", "column"),
         _step_slips("one_token"),
     ),
@@ -213,7 +241,9 @@ CHECKERS = [
         "generate_cached",
         _generations,
         slips={"one_token gives x, and not its logits. Take the argmax of those.": _argmax_of_x},
-        work=_generation_work,
+        facts=lambda facts, _: facts,
+        work=no_more_work,
+        drive=_counting_prefills,
     ),
     _on_a_cache("split_prefill", _prefills, ("logit",), {}),
     _on_a_cache(

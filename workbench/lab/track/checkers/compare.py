@@ -3,6 +3,7 @@
 import dis
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from workbench.lab.exercises.judge import Unsolved, Wrong, raised
-from workbench.lab.track.checkers.own_work import own_work
-from workbench.lab.track.checkers.strict import STRICT
+from workbench.lab.track.checkers.differences import RESULT, described, difference
+from workbench.lab.track.checkers.own_work import PARTS, home_of, own_work
+from workbench.lab.track.checkers.strict import EarlierParts
 from workbench.lab.track.given import Layer, Weights
 from workbench.lab.track.parts import mine, reference
 from workbench.model.config import Config
@@ -20,17 +22,16 @@ Case = dict[str, Any]  # the arguments, by name and in order
 Function = Callable[..., Any]
 Facts = dict[str, Any]  # what a call returned or changed, by name
 
-RESULT = "the result"
-MOST_SHOWN = 24  # values of an array that a message prints
-
 
 @dataclass
 class Trial:
     """One call, and the work that it gave `mine.matmul`."""
 
     case: Case
+    result: Any
     facts: Facts
     products: list[tuple[Any, int]]
+    clue: str  # from the earlier parts that it called
 
     def rows_by(self, matrix: Any) -> list[int]:
         return [rows for used, rows in self.products if used is matrix]
@@ -44,45 +45,6 @@ class Trial:
     @property
     def logit_rows(self) -> int:
         return sum(self.rows_by(self.case["weights"].output))
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        short = value.astype(float).round(4) if value.dtype.kind == "f" else value
-        return f"array({short.tolist()})" if value.size <= MOST_SHOWN else f"<an array of shape {value.shape}>"
-    if isinstance(value, Weights | Layer | Config):
-        return "<of a small random model>"
-    if hasattr(value, "keys") and hasattr(value, "length"):
-        return f"<a cache that holds {value.length} tokens, and NaN in its other cells>"
-    return value.__name__ if callable(value) else f"{value!r:.400}"
-
-
-def described(case: Case) -> str:
-    return "".join(f"\n    {name} = {_text(value)}" for name, value in case.items())
-
-
-def difference(name: str, got: Any, expected: Any, axes: tuple[str, ...] = ()) -> str:
-    """The first place where two values differ, or nothing."""
-    if got is None and expected is not None:
-        return f"{name} is None." + (" Is a `return` missing?" if name == RESULT else "")
-    if not isinstance(expected, np.ndarray):
-        got = got.tolist() if isinstance(got, np.ndarray | np.generic) else got
-        return "" if got == expected else f"{name} should be {expected!r:.300}, but it is {got!r:.300}."
-    if not isinstance(got, np.ndarray):
-        return f"{name} should be an array, but it is {got!r:.60}."
-    axes = axes if len(axes) == expected.ndim else ()
-    if got.shape != expected.shape:
-        meaning = f", which is ({', '.join(f'{axis}s' for axis in axes)})" if axes else ""
-        return f"{name} should have the shape {expected.shape}{meaning}, but it has {got.shape}."
-    if expected.dtype.kind != "f" and got.dtype != expected.dtype:
-        return f"{name} should have the dtype {expected.dtype}, but it has {got.dtype}."
-    for index in np.argwhere(~np.isclose(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True))[:1].tolist():
-        place = ", ".join(f"{axis} {at}" for axis, at in zip(axes, index, strict=False)) or index
-        pair = [
-            f"{value:.4g}" if type(value) is float else value for value in (a.item(*index) for a in (expected, got))
-        ]
-        return f"in {name}, the first difference is at {place}: it should be {pair[0]}, but it is {pair[1]}."
-    return ""
 
 
 def with_parts(part: str, **replacements: Function) -> Function:
@@ -104,6 +66,28 @@ def _notebooks_model(answer: Any) -> str:
     return ""
 
 
+def _why_it_raised(part: str, answer: Any, error: Exception) -> str:
+    """Raises `Unsolved` if the part's own blank still stands."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    name = frame.f_code.co_qualname.partition(".")[0]
+    if isinstance(error, NotImplementedError) and home_of(frame.f_code.co_filename) == "reader":  # torch raises it too
+        if name in PARTS[: PARTS.index(part)]:
+            return f"it calls the notebook's `{name}`, which is still blank. Call mine.{name} in its place."
+        raise Unsolved from None
+    advice = " The weights are read-only: write x = x + y, and not x += y." * ("read-only" in str(error))
+    return f"it raised {raised(error)}{advice} {_notebooks_model(answer)}"
+
+
+def _unused_matrix(got: Trial, expected: Trial) -> str:
+    if all(got.rows_by(matrix) for matrix, _ in expected.products):
+        return ""
+    if any(not expected.rows_by(matrix) for matrix, _ in got.products):
+        return (
+            "mine.matmul was given a copy of a matrix, or several joined. Give it each matrix as it is, to be counted."
+        )
+    return "a product with weights did not go through mine.matmul, where it is counted."
+
+
 def _returned(result: Any, _case: Case) -> Facts:
     return {RESULT: result}
 
@@ -118,7 +102,7 @@ class Checker:
     work: Callable[[Trial, Trial], str] | None = None  # an objection to the work of (the answer, the oracle)
     drive: Callable[..., Any] = lambda function, *arguments: function(*arguments)
     oracle: Function | None = None  # None: the reference's part
-    if_nan: str = ""
+    if_nan: str = ""  # what to say if the answer gives NaN
 
     def __call__(self, answer: Any) -> None:
         if not callable(answer):
@@ -131,22 +115,21 @@ class Checker:
                 with own_work(self.part):
                     got = self._trial(answer, own)
                 objection = self._objection(answer, shown, got, expected)
-            except NotImplementedError:
-                raise Unsolved from None
-            except Wrong:
-                raise
+            except Wrong as error:
+                objection = str(error)
             except Exception as error:
-                advice = " The weights are read-only: write x = x + y, and not x += y." * ("read-only" in str(error))
-                objection = f"it raised {raised(error)}{advice} {_notebooks_model(answer)}"
+                objection = _why_it_raised(self.part, answer, error)
             if objection:
                 mine.failing = shown
-                mine.expected = expected.facts.get(RESULT)
-                text = re.sub(r"^(the|its?|in|a|each) ", lambda word: word[0].capitalize(), objection).rstrip()
-                raise Wrong(f"{text}\nThe smallest input that fails, which is also in mine.failing:{described(shown)}")
+                mine.expected = expected.facts.get(RESULT, expected.result)
+                text = re.sub(r"^(the|its?|in|an?|each) ", lambda word: word[0].capitalize(), objection).rstrip()
+                raise Wrong(text + described(shown))
 
     def _trial(self, function: Function, case: Case) -> Trial:
-        with mine.replaced(STRICT) as products, np.errstate(all="ignore"):
-            return Trial(case, self.facts(self.drive(function, *case.values()), case), products)
+        earlier = EarlierParts()
+        with mine.replaced(earlier.parts) as products, np.errstate(all="ignore"):
+            result = self.drive(function, *case.values())
+        return Trial(case, result, self.facts(result, case), products, earlier.clue)
 
     def _difference(self, got: Trial, expected: Trial) -> str:
         axes = {RESULT: self.axes} | dict.fromkeys(("cache.keys", "cache.values"), ("layer", "cell", "head", "column"))
@@ -161,13 +144,9 @@ class Checker:
             if is_plain and name not in expected.facts and difference(name, got.case[name], value):
                 return f"`{name}` was changed, and the caller still needs it. Copy it; slicing an array does not."
         if found := self._difference(got, expected):
-            reason = self._slip(answer) or (self.if_nan if "it is nan" in found else "") or _notebooks_model(answer)
-            return f"{found} {reason}"
-        if any(not got.rows_by(matrix) for matrix, _ in expected.products):
-            return (
-                "the result is right, but a product with weights did not go through mine.matmul, where it is counted."
-            )
-        found = self.work(got, expected) if self.work else ""
+            if_nan = self.if_nan * ("it is nan" in found)
+            return f"{found} {self._slip(answer) or got.clue or if_nan or _notebooks_model(answer)}"
+        found = _unused_matrix(got, expected) or (self.work(got, expected) if self.work else "")
         return found and f"the result is right, but {found}"
 
     def _slip(self, answer: Function) -> str:

@@ -13,12 +13,12 @@ from workbench.lab.exercises.judge import Wrong
 from workbench.lab.track.checkers import attention, rows
 from workbench.lab.track.checkers.cache import filled, no_more_work
 from workbench.lab.track.checkers.compare import (
-    RESULT,
     Case,
     Checker,
     Function,
     Trial,
 )
+from workbench.lab.track.checkers.differences import RESULT
 from workbench.lab.track.checkers.inputs import CONFIG, some_tokens, tiny_weights, values
 from workbench.lab.track.given import Array, Weights
 from workbench.lab.track.parts import mine, reference
@@ -45,18 +45,24 @@ def _on_the_device(function: Function, *arguments: Any, most_reads: int = 0) -> 
     from workbench.lab.track.checkers.host_reads import HostReads
 
     tensors = [torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in arguments]
-    with HostReads() as seen:
+    weights = _torch_weights()
+    on_the_device = [
+        *tensors,
+        *vars(weights).values(),
+        *(own for layer in weights.layers for own in vars(layer).values()),
+    ]
+    with HostReads(on_the_device) as seen:
         result = function(*tensors)
     if len(seen.reads) > most_reads:
         kinds = "; ".join(f"{count} × {name}" for name, count in Counter(seen.reads).items())
         allowed = "Read once, at the very end." if most_reads else "A step must need none."
         raise Wrong(f"Reads from the device: {kinds}. On a GPU, each one waits until the queue is empty. {allowed}")
     if seen.on_the_host:
-        raise Wrong(f"{seen.on_the_host[0]} without device= makes a tensor on the CPU, wherever the others are.")
+        raise Wrong(f"{seen.on_the_host[0]} Pass another tensor's .device, as in torch.arange(n, device=x.device).")
     if len(seen.uploads) > most_reads:
         allowed = "Do that once, for the prompt." if most_reads else "A plain Python number will do."
         raise Wrong(f"{seen.uploads[-1]} copies from the host, which waits for the device too. {allowed}")
-    if isinstance(result, np.ndarray):
+    if isinstance(result, np.ndarray) and not most_reads:
         raise Wrong("The result is a NumPy array. It should stay a tensor.")
     return result.numpy() if isinstance(result, torch.Tensor) and not most_reads else result
 
@@ -66,6 +72,8 @@ def _attention_cases() -> Iterator[Case]:
         keys, stored = (values(cells + 1, kv_heads, size, seed=seed) for seed in (2, 3))
         positions = np.arange(cells - count, cells)
         yield {"q": values(count, heads, size), "keys": keys, "values": stored, "positions": positions}
+    keys, stored = (values(9, 3, 2, seed=seed) for seed in (2, 3))
+    yield {"q": values(3, 6, 2), "keys": keys, "values": stored, "positions": np.array([5, 0, 2])}
 
 
 def _attending(attend: str | Function, mask: str | Function = "causal_mask") -> Function:
@@ -77,14 +85,14 @@ def _attending(attend: str | Function, mask: str | Function = "causal_mask") -> 
 
 
 def _step_cases() -> Iterator[Case]:
-    for cached, count in [(0, 1), (1, 1), (3, 4)]:
+    for cached, positions in [(0, [0]), (1, [1]), (3, [3, 4, 5, 6]), (4, [1, 4])]:
         cache = filled(some_tokens(cached, seed=9))
         yield {
             "weights": _torch_weights(),
             "keys": np.nan_to_num(cache.keys, nan=7),
             "values": np.nan_to_num(cache.values, nan=7),
-            "tokens": np.array(some_tokens(count)),
-            "positions": np.arange(cached, cached + count),
+            "tokens": np.array(some_tokens(len(positions))),
+            "positions": np.array(positions),
         }
 
 
@@ -92,13 +100,19 @@ def _step(_weights: Weights, keys: Array, stored: Array, tokens: Array, position
     cache = mine.KVCache(CONFIG, keys.shape[1])
     cache.keys = keys
     cache.values = stored
-    cache.length = int(positions[0])
-    return mine.many_tokens(tiny_weights(), cache, tokens.tolist())
+    x = []
+    for run in np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(positions) > 1) + 1):  # of neighbours
+        cache.length = int(positions[run[0]])
+        x.append(mine.many_tokens(tiny_weights(), cache, tokens[run].tolist()))
+    return np.concatenate(x)
 
 
 def _generations() -> Iterator[Case]:
     for case in attention.prompts():
-        yield from (case | {"weights": _torch_weights(), "batch_size": size} for size in (1, 3))
+        sizes = (1, 3) if len(case["prompt"]) < 10 else (4,)
+        yield from (
+            case | {"weights": _torch_weights(), "prompt": list(case["prompt"]), "batch_size": size} for size in sizes
+        )
 
 
 def _generate(_weights: Weights, prompt: list[int], count: int, batch_size: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Seeded inputs, small enough to print and to follow by hand."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from workbench.model.config import Config
 
 # No two sizes are equal, so that no mixed-up axis goes unnoticed, and eps is large enough to matter.
 CONFIG = Config(
-    layers=2, width=10, ffn_width=14, heads=6, kv_heads=2, head_size=4, vocab_size=29, context=64, norm_eps=0.05
+    layers=2, width=10, ffn_width=14, heads=6, kv_heads=3, head_size=4, vocab_size=29, context=64, norm_eps=0.05
 )
 
 
@@ -20,6 +21,11 @@ def values(*shape: int, seed: int = 0) -> Array:
 
 def some_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng([seed, count]).integers(CONFIG.vocab_size, size=count).tolist()
+
+
+def draws(count: int) -> Iterator[np.random.Generator]:
+    """A generator for each of `count` random cases. They follow the written ones, to catch unforeseen slips."""
+    return map(np.random.default_rng, range(count))
 
 
 @functools.cache

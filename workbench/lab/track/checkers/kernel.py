@@ -10,21 +10,20 @@ import numpy as np
 
 from workbench.lab.exercises.judge import Wrong, attempt
 from workbench.lab.track.checkers.compare import (
-    RESULT,
     Case,
     Checker,
     Facts,
     Function,
-    described,
-    difference,
 )
+from workbench.lab.track.checkers.differences import RESULT, described, difference
 from workbench.lab.track.checkers.inputs import values
 from workbench.lab.track.checkers.own_work import own_work
 from workbench.lab.track.checkers.traced import Log, Traced, as_python
 from workbench.lab.track.given import Array
 from workbench.lab.track.parts import mine
 
-SHAPES = [(1, 4, 2), (2, 4, 3), (3, 8, 5), (1, 32, 3), (8, 32, 6)]  # rows, outputs, inputs
+SHAPES = [(1, 4, 2), (2, 4, 3), (3, 8, 5), (1, 32, 3), (5, 12, 17), (8, 32, 6)]  # rows, outputs, inputs
+ODD_SHAPE = (2, 7, 1)  # for the kernels without tiles
 CACHED_ROWS = 8  # of w, in the cache that the checker imagines
 MOST_LOADS = 0.8  # for each multiply-add of a tiled kernel
 
@@ -57,6 +56,8 @@ def _threads(kernel: Any, log: Log, _rows: int, outputs: int, _inputs: int) -> s
     first_inputs = {access.column for access in _first_reads(log) if access.task is not None}
     if len(first_inputs) > 1 or any(len(writers) > 1 for writers in tasks.values()):
         return "several threads would add to one output. Give each thread outputs of its own."
+    if log.shared:
+        return f"several threads would write to one place of the array `{log.shared}`. Keep each sum in a variable."
     if outputs >= 32 and len(set().union(*tasks.values())) < 2:
         return "there is nothing to share among threads. Put numba.prange around the outputs: decode has only one row."
     return ""
@@ -82,12 +83,13 @@ def _tiles(_kernel: Any, log: Log, rows: int, outputs: int, inputs: int) -> str:
 class KernelChecker:
     part: str
     rules: list[Callable[..., str]]
+    shapes: list[tuple[int, int, int]]
 
     def __call__(self, kernel: Any) -> None:
         if not hasattr(kernel, "py_func"):
             attempt(kernel, "small matrices", *self._case(*SHAPES[0]).values(), returns=False)
             raise Wrong("This function is not compiled. Put @numba.njit(...) above it.")
-        for shape in SHAPES:  # as Python first: compiled code checks no bounds
+        for shape in self.shapes:  # as Python first: compiled code checks no bounds
             log = Log()
             case = self._case(*shape)
             function = as_python(self.part, kernel, log)
@@ -99,7 +101,7 @@ class KernelChecker:
                 raise Wrong("The result is right, but with x {0}×{2} and w {1}×{2}, ".format(*shape) + objection)
         if not kernel.targetoptions.get("fastmath"):
             raise Wrong("Add fastmath=True. Without it, the compiler may not reorder a sum, and so uses no vectors.")
-        for shape in SHAPES:
+        for shape in self.shapes:
             case = self._case(*shape)
             attempt(kernel, "the compiled kernel", *case.values(), returns=False)
             self._compare(case, shape)
@@ -112,24 +114,32 @@ class KernelChecker:
 
     def _compare(self, case: Case, shape: tuple[int, int, int]) -> None:
         fresh = self._case(*shape)
-        if found := difference("out", case["out"], fresh["x"] @ fresh["w"].T, ("row", "output")):
-            mine.failing = fresh
-            mine.expected = fresh["x"] @ fresh["w"].T
-            reason = " out starts as garbage, so each place must be set: also in an odd last row." * ("is nan" in found)
-            raise Wrong(
-                f"{found}{reason}\nThe smallest input that fails, which is also in mine.failing:{described(fresh)}"
+        expected = fresh["x"] @ fresh["w"].T
+        if difference("x", case["x"], fresh["x"]):
+            found = "`x` was changed, and the caller still needs it. Write only to `out`."
+        elif "is nan" in (found := difference("out", case["out"], expected, ("row", "output"))):
+            found += (
+                " out starts as garbage, so each place must be set, and not only added to: also in an odd last row."
             )
+        if found:
+            mine.failing = fresh
+            mine.expected = expected
+            raise Wrong(found.replace("in out,", "In out,", 1) + described(fresh))
 
 
 def _matrices() -> Iterator[Case]:
-    for w in ([[1.27, 0.506]], [[0.5, -2.0, 1.26]], [[1.0, 0.3], [0.02, -0.04]], [[0.0, 0.0], [1.0, 3.0]]):
+    for w in ([[1.27, 0.506]], [[0.5, -2.0, 1.26]], [[1.0, 0.3], [0.03, -0.04]], [[0.0, 0.0], [1.0, 3.0]]):
         yield {"w": np.array(w, np.float32)}
+    yield {"w": np.array([[-0.7, -0.2, -0.52], [0.0004, -0.0003, 0.0], [0.0, 0.0, 0.0], [30, -9, 2]], np.float32)}
 
 
 def _quantised(result: Any, _case: Case) -> Facts:
     if not isinstance(result, tuple) or len(result) != 2:
         raise Wrong(f"It should return (integers, scales), but it returned {result!r:.60}.")
-    return {"its integers": result[0], "its scales × 127": 127 * np.asarray(result[1])}
+    integers, scales = result
+    if not isinstance(scales, np.ndarray):
+        raise Wrong(f"The scales should be an array with one for each row, but they are {scales!r:.60}.")
+    return {"its integers": integers, "its scales × 127": 127 * scales}
 
 
 def _quantising(largest: Function, to_integers: Function = np.rint) -> Function:
@@ -150,6 +160,8 @@ def _with_counted_bytes(function: Function, x: Array, integers: Array, scales: A
     read = []
 
     def matmul_tiles(x: Array, w: Array, out: Array) -> None:
+        if (np.shape(out), getattr(out, "dtype", None)) != ((len(x), len(w)), np.float32):
+            raise Wrong("mine.matmul_tiles takes `out` as an array of shape (rows, outputs) and dtype np.float32.")
         read.append(w.nbytes)
         out[:] = x @ w.T
 
@@ -158,9 +170,9 @@ def _with_counted_bytes(function: Function, x: Array, integers: Array, scales: A
 
 
 CHECKERS = [
-    KernelChecker("matmul_order", [_order]),
-    KernelChecker("matmul_threads", [_threads, _order]),
-    KernelChecker("matmul_tiles", [_threads, _order, _tiles]),
+    KernelChecker("matmul_order", [_order], [*SHAPES, ODD_SHAPE]),
+    KernelChecker("matmul_threads", [_threads, _order], [*SHAPES, ODD_SHAPE]),
+    KernelChecker("matmul_tiles", [_threads, _order, _tiles], SHAPES),
     Checker(
         "quantise",
         _matrices,

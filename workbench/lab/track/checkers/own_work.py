@@ -14,7 +14,7 @@ from workbench.files import PACKAGE
 from workbench.lab.exercises.judge import Wrong
 from workbench.lab.track.parts import STAGE_OF
 
-MOST_LINES = 2_000_000  # of the answer's own
+MOST_LINES = 500_000  # of the answer's own
 PARTS = list(STAGE_OF)
 SOLUTIONS = PACKAGE / "lab" / "track" / "solutions"
 # The maths, the engine and its cells. An answer may use the rest, such as a model's config.
@@ -23,14 +23,15 @@ LIBRARIES = [PACKAGE, *(Path(sysconfig.get_path(name)).resolve() for name in ("s
 
 
 @functools.cache
-def _home(file: str) -> str:
+def home_of(file: str) -> str:
+    """Whose code this is: "solutions", "engine", "library" or "reader"."""
     parents = Path(file).resolve().parents
     homes = {"solutions": [SOLUTIONS], "engine": ENGINE, "library": LIBRARIES}
     return next((home for home, folders in homes.items() if any(folder in parents for folder in folders)), "reader")
 
 
 def _objection(part: str, code: Any) -> str:
-    home = _home(code.co_filename)
+    home = home_of(code.co_filename)
     name = code.co_qualname.partition(".")[0]
     if home == "engine":
         return f"Your {part} calls the workbench's own `{code.co_qualname}`. Write it yourself: this is your engine."
@@ -59,7 +60,7 @@ def own_work(part: str) -> Iterator[None]:
             objections.append(objection)
         if objections:
             raise Wrong(objections[0])
-        return watch if _home(frame.f_code.co_filename) == "reader" else None
+        return watch if home_of(frame.f_code.co_filename) == "reader" else None
 
     before = sys.gettrace()
     sys.settrace(watch)

@@ -18,18 +18,18 @@ from workbench.lab.track.parts import mine, reference
 
 
 def texts() -> Iterator[Case]:
-    for tokens in ([3], [7, 3], [5, 20, 5], some_tokens(9)):
+    for tokens in ([3], [7, 3], [5, 20, 5], [0, 28, 0, 1, 2], some_tokens(9)):
         yield {"weights": tiny_weights(), "tokens": tokens}
 
 
 def _norm_cases() -> Iterator[Case]:
     for shape in [(1, 2), (2, 3), (3, 3), (4, 10)]:
         yield {"x": values(*shape), "gain": values(shape[1], seed=1), "eps": 0.25}
-    yield {"x": np.zeros((1, 2), np.float32), "gain": values(2), "eps": 1e-5}
+    yield {"x": np.array([[0, 0], [0.001, -0.002]], np.float32), "gain": values(2), "eps": 1e-5}
 
 
-def _rows(name: str, first: Any) -> Iterator[Case]:
-    for rows in (1, 3):
+def _rows(name: str, firsts: list[Any]) -> Iterator[Case]:
+    for rows, first in zip((1, 3), firsts, strict=True):
         yield {name: first, "x": values(rows, CONFIG.width)}
 
 
@@ -98,7 +98,7 @@ CHECKERS = [
     ),
     Checker(
         "feed_forward",
-        lambda: _rows("layer", tiny_weights().layers[0]),
+        lambda: _rows("layer", tiny_weights().layers),
         ("row", "column"),
         {
             "gate and up are swapped: silu acts on the gate.": _gated(lambda gate, up: gate * _silu(up)),
@@ -112,7 +112,7 @@ CHECKERS = [
     ),
     Checker(
         "logits",
-        lambda: _rows("weights", tiny_weights()),
+        lambda: _rows("weights", [tiny_weights()] * 2),
         ("row", "logit"),
         {
             "The last norm is missing.": lambda weights, x: x @ weights.output.T,

@@ -1,7 +1,8 @@
 """Run a Numba kernel as plain Python, on arrays that note each access."""
 
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,14 +26,25 @@ class Log:
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
     task: int | None = None
+    shared: str = ""  # an array of the kernel's own, of which several rounds of the `prange` loop changed one place
 
-    def prange(self, *bounds: int) -> Iterator[int]:
+    def prange(self, *bounds: int) -> Iterable[int]:
         """As in Numba, only the outermost one is parallel."""
-        is_outermost = self.task is None
-        for index in range(*bounds):
-            self.task = index if is_outermost else self.task
-            yield index
-        self.task = None if is_outermost else self.task
+        if self.task is not None:
+            return range(*bounds)
+        variables = sys._getframe(1).f_locals
+        return self._rounds(range(*bounds), {n: own for n, own in variables.items() if isinstance(own, np.ndarray)})
+
+    def _rounds(self, tasks: range, arrays: dict[str, Array]) -> Iterator[int]:
+        changed = {name: np.zeros(array.shape, int) for name, array in arrays.items()}  # by how many rounds
+        for task in tasks:
+            self.task = task
+            before = {name: array.copy() for name, array in arrays.items()}
+            yield task
+            for name, array in arrays.items():
+                changed[name] += ~np.isclose(array, before[name], 0, 0, equal_nan=True)
+        self.shared = next((name for name, counts in changed.items() if (counts > 1).any()), self.shared)
+        self.task = None
 
 
 class Traced:
