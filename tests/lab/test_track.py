@@ -83,7 +83,7 @@ SLIPS = [
         "matmul_order",
         "o in range(w.shape[0]):\n        for r in range(x.shape[0])",
         "r in range(x.shape[0]):\n        for o in range(w.shape[0])",
-        "fetches 256 rows of w from memory, where 32",
+        "fetches 60 rows of w from memory, where 12",
     ),
     ("matmul_threads", ", parallel=True", "", "runs on one thread"),
     (
@@ -132,7 +132,12 @@ SLIPS = [
     ("attention", "    heads =", "    visible = np.tri(len(q), len(k), len(k) - len(q), bool)\n    heads =", "row 0"),
     ("project", "    shape =", "    positions = positions[0] + np.arange(len(x))\n    shape =", "first difference"),
     ("generate", "argmax()))", "argmax()))\n        if tokens[-1] == 0: break", "The result should be"),
-    ("KVCache", "config.layers, context, config.kv_heads", "config.kv_heads, context, config.layers", "the shape"),
+    (
+        "KVCache",
+        "config.layers, context, config.kv_heads",
+        "config.kv_heads, context, config.layers",
+        "could not broadcast",
+    ),
     ("one_token", "(1, cache.length + 1)", "(1, 1)", "`visible` as (rows, cells), here (1, 2)"),
     (
         "generate_cached",
@@ -185,7 +190,7 @@ SLIPS = [
     ("serve", "list(requests)", "sorted(requests, key=lambda request: request.seq)", "list of plans"),
     ("serve", "while waiting and", "if waiting and", "Admit as many as fit"),
     ("serve", "<= pool.size", "< pool.size", "exactly fits too"),
-    ("serve", "<= pool.size", "<= 99", "ran out of cells", "mine.remove(", "print and ("),
+    ("serve", "len(r.prompt) + r.count for", "len(r.prompt) for", "ran out of cells"),
     # The message must not be advice that the code follows already, or an error of the checker's own.
     ("run_plan", "if ready:", "if True:", "calls mine.logits with no rows. Skip"),
     ("plan", "(request, rows))", "(request.seq, rows))", "Give the request itself"),

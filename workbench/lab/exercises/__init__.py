@@ -50,7 +50,7 @@ def check(name: str, answer: Any) -> None:
     status, message = judge_answer(name, answer)
     if name in PARTS:
         part = PARTS[name]
-        saved = mine.adopt(part, answer, status == "passed", lambda copy: verdict(CHECKERS[part], copy)[0] == "passed")
+        saved = mine.adopt(part, answer, status == "passed", lambda copy: verdict(CHECKERS[part], copy))
         message = f"{part}: {message} {saved}".rstrip()
     sign, look = LOOKS[status]
     display(views.notice(sign + message, look), metadata={"workbench_exercise": {"name": name, "status": status}})

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,14 +101,14 @@ class Parts:
         own = [part in self._own for part, stage in STAGE_OF.items() if stage in stages]
         return "reference" if not any(own) else "yours" if all(own) else "partly yours"
 
-    def adopt(self, part: str, answer: Any, has_passed: bool, passes: Callable[[Any], bool]) -> str:
+    def adopt(self, part: str, answer: Any, has_passed: bool, judge: saving.Judge) -> str:
         """After a check. Returns what the reader should know of it."""
         self._own.pop(part, None)
         if not has_passed:
             return ""
         self._own[part] = answer
         try:
-            return f"Saved as {saving.save(self._folder, part, answer, passes).name}." if self._folder else ""
+            return f"Saved as {saving.save(self._folder, part, answer, judge).name}." if self._folder else ""
         except WorkbenchError as error:
             return f"It could not be saved for later stages. {error}"
 

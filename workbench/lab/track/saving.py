@@ -10,11 +10,14 @@ from typing import Any
 
 from IPython import get_ipython
 
-from workbench.errors import WorkbenchError
-from workbench.files import move, read_text, write_text
-from workbench.lab.cell_code import DEFINITIONS, IMPORTS, needed, statements
-from workbench.outputs import new_archive
+from workbench.errors import WorkbenchError, first_line
+from workbench.files import read_text, write_text
+from workbench.lab.track.part_code import part_code
+from workbench.outputs import locked_file, set_aside
 
+Judge = Callable[[Any], tuple[str, str]]  # gives the status and the message of a part's check
+
+WAIT_SECONDS = 10  # for another notebook that saves the same part
 HEADING = "# Written by check(), and again each time that this part passes. Checksum: "
 
 
@@ -22,53 +25,42 @@ def _with_heading(code: str) -> str:
     return f"{HEADING}{hashlib.sha256(code.encode()).hexdigest()[:8]}\n{code}"
 
 
-def _code(part: str, answer: Any) -> str:
-    """From the cells that have run."""
-    namespace = shell.user_ns if (shell := get_ipython()) else {}
-    names = [name for name, value in namespace.items() if value is answer and not name.startswith("_")]
-    if not names:
-        raise WorkbenchError("Give it a name in a cell, and pass that name to check.")
-    name = part if part in names else names[-1]
-    *program, binding = statements([*namespace["In"], f"{part} = {name}"])
-    running = (own for own in program if own.cell == binding.cell - 1)
-    if check := next((own for own in running if f"build_{part}" in own.text), None):
-        program = program[: program.index(check)]  # the rest of this cell has not run yet
-    program.append(binding)
-    chosen = needed(program, program[-1:])[0][: -1 if name == part else None]
-    imports = [statement.text for statement in chosen if isinstance(statement.node, IMPORTS)]
-    imports.sort(key=lambda text: "__future__" not in text)
-    others = [
-        f"\n\n{statement.text}\n" if isinstance(statement.node, DEFINITIONS) else f"\n{statement.text}\n"
-        for statement in chosen
-        if not isinstance(statement.node, IMPORTS)
-    ]
-    return "".join(f"{line}\n" for line in dict.fromkeys(imports)) + "".join(others)
-
-
-def _works_alone(part: str, text: str, passes: Callable[[Any], bool]) -> bool:
+def _objection_when_alone(part: str, text: str, judge: Judge) -> str:
     """The cells that have run include those that failed halfway, so their code may not be what was checked."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        write_text(Path(scratch, f"{part}.py"), text)
+        write_text(path := Path(scratch, f"{part}.py"), text)
         try:
-            return passes(load(Path(scratch), part))
-        except WorkbenchError:
-            return False
+            status, message = judge(_run(path, part))
+        except Exception as error:  # it is the reader's code
+            return f"{type(error).__name__}: {first_line(error)}."
+    return "" if status == "passed" else message.partition("\n")[0]
 
 
-def save(folder: Path, part: str, answer: Any, passes: Callable[[Any], bool]) -> Path:
-    """A file that was edited by hand, or is somebody else's, goes to `earlier/` first."""
+def save(folder: Path, part: str, answer: Any, judge: Judge) -> Path:
+    """A file that was edited by hand, or that `check` did not write, goes to `earlier/` first."""
     path = folder / f"{part}.py"
-    text = _with_heading(_code(part, answer))
-    old = read_text(str(path)) if path.is_file() else None
-    if text != old and not _works_alone(part, text, passes):
+    text = _with_heading(part_code(part, answer, shell.user_ns if (shell := get_ipython()) else {}))
+    if _text_of(path) != text and (objection := _objection_when_alone(part, text, judge)):
         raise WorkbenchError(
-            "Its code does not pass when it is run alone, as after a cell that failed halfway. "
-            "Restart the kernel, and run all cells."
+            f"Without the rest of the notebook, its code fails: {objection}\nPut the part and the functions and "
+            "objects that it uses into one cell, each made by one def or one assignment, and run that cell."
         )
-    if old is not None and old != _with_heading(old.partition("\n")[2]):
-        move(path, new_archive(folder) / path.name)
-    write_text(path, text)
+    with locked_file(path, WAIT_SECONDS):
+        if (old := _text_of(path)) != _with_heading(old.partition("\n")[2]):
+            set_aside(folder, [path.name])
+        write_text(path, text)
     return path
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text("utf-8", "replace") if path.is_file() else ""
+
+
+def _run(path: Path, part: str) -> Any:
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    linecache.checkcache(str(path))
+    exec(compile(ast.parse(read_text(str(path)), path), path, "exec"), namespace)
+    return namespace[part]
 
 
 def load(folder: Path, part: str) -> Any:
@@ -76,11 +68,8 @@ def load(folder: Path, part: str) -> Any:
     path = folder / f"{part}.py"
     if not path.is_file():
         return None
-    namespace: dict[str, Any] = {"__name__": "__main__"}
-    linecache.checkcache(str(path))
     try:
-        exec(compile(ast.parse(read_text(str(path)), path), path, "exec"), namespace)
-        return namespace[part]
+        return _run(path, part)
     except Exception as error:  # it is the reader's code
         raise WorkbenchError(
             f"{path} does not give `{part}` ({type(error).__name__}: {error}), so the reference stands in. "

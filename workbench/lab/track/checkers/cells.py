@@ -40,7 +40,7 @@ def _pool(*texts: list[int], size: int = 8, shared: int = 0) -> Pool:
             pool.owners[cell].add(seq)
             pool.index[seq].append(cell)
             pool.positions[cell] = position
-            pool.tokens[cell] = 10 + cell
+            pool.tokens[cell] = 10 + cell if position != 3 else 0  # 0 is a token like any other
     return pool
 
 
@@ -54,7 +54,7 @@ def _used_pool(random: np.random.Generator) -> Pool:
         position = pool.positions[pool.index[seq][-1]] if pool.index[seq] else -1
         for gap in random.choice([1, 1, 1, 2, 4], 5).tolist():
             position += gap
-            reference("add_cell")(pool, seq, position, int(random.integers(6)))
+            reference("add_cell")(pool, seq, position, int(random.integers(5)))
     return pool
 
 
@@ -290,6 +290,9 @@ CHECKERS = [
         ("row", "column"),
         {
             OFFSET: with_parts("pool_step", causal_mask=mask_without_offset),
+            "The mask lacks its offset: it needs the rows' positions, and not their numbers.": with_parts(
+                "pool_step", causal_mask=lambda queries, keys: reference("causal_mask")(np.arange(len(queries)), keys)
+            ),
             f"The mask compares positions with cell numbers. {POSITION_OF_CELL}": _masking("positions", "cells"),
             f"The mask compares cell numbers, which lie in no order. {POSITION_OF_CELL}": _masking("cells", "cells"),
             f"The mask counts the cells from 0, but positions can have gaps. {POSITION_OF_CELL}": _masking(

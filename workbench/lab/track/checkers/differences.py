@@ -1,5 +1,6 @@
 """Put a checker's inputs, and the first difference between two values, into words."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def _text(value: Any) -> str:
         return "<of a small random model>"
     if hasattr(value, "keys") and hasattr(value, "length"):
         return f"<a cache that holds {value.length} tokens, and NaN in its other cells>"
-    return value.__name__ if callable(value) else f"{value!r:.600}"
+    return value.__name__ if callable(value) else re.sub(r"np\.int64\((.*?)\)", r"\1", repr(value))[:600]
 
 
 def described(case: dict[str, Any]) -> str:

@@ -144,7 +144,7 @@ def _quantised(result: Any, _case: Case) -> Facts:
 
 def _quantising(largest: Function, to_integers: Function = np.rint) -> Function:
     def slip(w: Array) -> tuple[Array, Array]:
-        scales = largest(w) / 127 * np.ones(len(w))
+        scales = largest(w) / 127 * np.ones(len(w), w.dtype)
         return to_integers(w / np.where(scales == 0, 1, scales)[:, None]).astype(np.int8), scales
 
     return slip
