@@ -190,7 +190,13 @@ SLIPS = [
     ("serve", "list(requests)", "sorted(requests, key=lambda request: request.seq)", "list of plans"),
     ("serve", "while waiting and", "if waiting and", "Admit as many as fit"),
     ("serve", "<= pool.size", "< pool.size", "exactly fits too"),
-    ("serve", "len(r.prompt) + r.count for", "len(r.prompt) for", "ran out of cells"),
+    ("serve", "len(r.prompt) + r.count for", "len(r.prompt) for", "They reserve 8 cells, and the pool has 6"),
+    (
+        "pool_step",
+        "        q, k, v =",
+        "        mine.add_cell(pool, 9, 0, 0)\n" * 12 + "        q, k, v =",
+        "ran out of cells",
+    ),
     # The message must not be advice that the code follows already, or an error of the checker's own.
     ("run_plan", "if ready:", "if True:", "calls mine.logits with no rows. Skip"),
     ("plan", "(request, rows))", "(request.seq, rows))", "Give the request itself"),

@@ -28,10 +28,10 @@ def literal(value: Any) -> str:
     if kind in (list, tuple, set, frozenset):
         items = ", ".join(map(literal, value))
         return f"[{items}]" if kind is list else f"{kind.__name__}([{items}])"
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
-        if value.size <= MOST_NUMBERS:
-            array = f"numpy.array({literal(value.ravel().tolist())}, '{value.dtype}')"
-            return f"{array}.reshape({value.shape})" if kind is np.ndarray else f"{array}[0]"
+    is_numpy = kind is np.ndarray or isinstance(value, np.generic)
+    if is_numpy and value.dtype.kind in "biuf" and value.size <= MOST_NUMBERS:
+        array = f"numpy.array({literal(value.ravel().tolist())}, '{value.dtype}')"
+        return f"{array}.reshape({value.shape})" if kind is np.ndarray else f"{array}[0]"
     raise TypeError(kind)
 
 

@@ -41,8 +41,8 @@ def _root(node: ast.expr | None) -> str:
 
 def _running_now(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes that run with a statement: not the bodies of its definitions, and not the calls that only look."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        if ast.unparse(node.value.func).rpartition(".")[2] in ONLY_LOOKING:
+    match node:
+        case ast.Expr(ast.Call(func=ast.Name(name) | ast.Attribute(attr=name))) if name in ONLY_LOOKING:
             return
     yield node
     if isinstance(node, DEFINITIONS):

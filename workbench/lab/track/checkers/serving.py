@@ -170,11 +170,23 @@ def _serve(function: Function, weights: Weights, pool: Pool, requests: list[Requ
     return plans
 
 
+def _refuse_overbooking(plans: list[Any], size: int) -> None:
+    in_step = [{request for request, _ in chosen} for chosen in plans]
+    for step in range(len(plans)):
+        running = set().union(*in_step[: step + 1]) & set().union(*in_step[step:])
+        if (cells := sum(map(_cells_of, running))) > size:
+            raise Wrong(
+                f"The requests {sorted(request.seq for request in running)} ran together. They reserve {cells} cells, "
+                f"and the pool has {size}. Each reserves len(prompt) + count, even while it uses fewer."
+            )
+
+
 def _served(plans: Any, case: Case) -> Facts:
     if not isinstance(plans, list):
         raise Wrong(f"It should return the list of all the plans, but it returned {plans!r:.100}.")
     check_form(case["pool"])
     steps = {"the list of plans, as (seq, rows),": [_pairs(chosen, "Each entry of the result") for chosen in plans]}
+    _refuse_overbooking(plans, case["pool"].size)
     return _progress(case["requests"]) | steps | {"the number of free cells at the end": len(case["pool"].free)}
 
 

@@ -1,4 +1,4 @@
-"""Stage 4: phases 1 and 3."""
+"""Stage 4: split and batched prefill."""
 
 import numpy as np
 

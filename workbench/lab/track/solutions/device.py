@@ -1,4 +1,4 @@
-"""Stage 6: phases 2 and 4, on a torch device."""
+"""Stage 6: the same steps on a torch device."""
 
 import torch
 from torch import Tensor
