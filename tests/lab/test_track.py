@@ -198,6 +198,13 @@ SLIPS = [
         "ran out of cells",
     ),
     # The message must not be advice that the code follows already, or an error of the checker's own.
+    (
+        "serve",
+        "[r for r in running if len(r.output) == r.count]",
+        "(r for r in running if r.output[r.count - 1 :])",
+        "ran on after",
+    ),
+    ("KVCache", "raise ValueError", "raise IndexError", "raise ValueError, and not IndexError"),
     ("run_plan", "if ready:", "if True:", "calls mine.logits with no rows. Skip"),
     ("plan", "(request, rows))", "(request.seq, rows))", "Give the request itself"),
     ("plan", "(request, rows))", "(rows, request))", "The request comes first"),
@@ -236,6 +243,7 @@ SLIPS = [
 VARIANTS = [
     ("generate", "int(mine.forward(weights, tokens)[-1].argmax())", "mine.forward(weights, tokens)[-1].argmax()"),
     ("attend_head", "-np.inf", "-1e30"),
+    ("torch_generate", "tokens[len(prompt) :].tolist()", "[int(token) for token in tokens[len(prompt) :].cpu()]"),
     ("generate_cached", "len(prompt) + count", "len(prompt) + count - 1"),
     ("quantise", "w / np.where(scales == 0, 1, scales)[:, None]", "w * (1 / np.maximum(scales, 1e-30))[:, None]"),
     (

@@ -75,6 +75,8 @@ def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
                     cache.store(index, k, v)
                 except ValueError:
                     return facts | {"a store past the last cell": "a ValueError"}
+                except (AssertionError, IndexError, RuntimeError) as error:
+                    raise Wrong(f"If the rows do not fit, raise ValueError, and not {type(error).__name__}.") from error
                 return facts | {"a store past the last cell": "accepted"}
             if not isinstance(returned := cache.store(index, k, v), tuple | list) or len(returned) != 2:
                 raise Wrong(f"store should return the layer's keys and values, but it returned {returned!r:.60}.")

@@ -160,7 +160,7 @@ def _searches() -> Iterator[Case]:
 
 
 def _lookups() -> Iterator[Case]:
-    for case, n in zip(_searches(), itertools.cycle([2, 1, 3, 2, 5, 3, 0, 4])):
+    for case, n in zip(_searches(), itertools.cycle([2, 1, 3, 2, 5, 3, 1, 4])):
         yield case | {"n": n}
 
 
@@ -242,6 +242,11 @@ def _masking(queries_are: str, keys_are: str) -> Function:
     return slip
 
 
+def _last_cells(pool: Pool, seq: int, position: int, n: int) -> list[int]:
+    cells = pool.index[seq][: mine.count_before(pool, seq, position)]
+    return ([-1] * n + [pool.tokens[cell] for cell in cells[-n:]])[-n:]
+
+
 def _freeing_shared(pool: Pool, seq: int, start: int, stop: int) -> None:
     for cell in (cell for cell in pool.index[seq] if start <= pool.positions[cell] < stop):
         pool.owners[cell] = {seq}
@@ -263,6 +268,7 @@ CHECKERS = [
         _lookups,
         {
             "That is always 2 tokens. It must be `n`.": lambda pool, seq, p, _: mine.previous_tokens(pool, seq, p, 2),
+            "Those are the last n cells. Across a gap, one cell stands for several positions.": _last_cells,
             "The oldest comes first.": lambda pool, seq, p, n: mine.previous_tokens(pool, seq, p, n)[::-1],
             "A cell at the wanted position itself counts.": lambda pool, seq, p, n: mine.previous_tokens(
                 pool, seq, p - 1, n

@@ -69,9 +69,10 @@ class HostReads(TorchFunctionMode):
         is_fetched = any(tensor is first for first in args[:1] for tensor in self._fetched)
         if not is_fetched and (kind := _kind_of_read(name, args, kwargs)):
             self.reads.append(kind + at_own_line(traceback.extract_stack()))
-        if (is_fetched or _fetches(name, args)) and isinstance(result, torch.Tensor):
+        if _fetches(name, args):
             result = result.clone()  # without a device, it would be the same tensor
-            self._fetched.append(result)
+        if is_fetched or _fetches(name, args):
+            self._fetched += [item for item in _leaves(result) if isinstance(item, torch.Tensor)]
         if fault := self._left_on_the_host(name, args, kwargs):
             self.on_the_host.append(f"{fault}{at_own_line(traceback.extract_stack())}.")
         elif name == "new_tensor" or (name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor)):

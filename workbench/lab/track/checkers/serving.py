@@ -186,6 +186,11 @@ def _served(plans: Any, case: Case) -> Facts:
         raise Wrong(f"It should return the list of all the plans, but it returned {plans!r:.100}.")
     check_form(case["pool"])
     steps = {"the list of plans, as (seq, rows),": [_pairs(chosen, "Each entry of the result") for chosen in plans]}
+    for request in (request for request in case["requests"] if len(request.output) > request.count):
+        raise Wrong(
+            f"Request {request.seq} ran on after it had its {request.count} tokens. Each finished request must leave "
+            "in the same step. A loop over a list skips an entry if it removes from that list."
+        )
     _refuse_overbooking(plans, case["pool"].size)
     return _progress(case["requests"]) | steps | {"the number of free cells at the end": len(case["pool"].free)}
 
