@@ -134,7 +134,14 @@ def test_lesson_06_finds_the_sink_and_what_dropping_it_costs(out):
 
 def test_the_soak_gives_each_lookups_share_or_a_doubt(out):
     takeaway = results_of(out, "08_soak").takeaway
-    assert len(re.findall(r"cannot tell that depth|depth took \d+%", takeaway)) == 2
+    assert len(re.findall(r"(no measurable share|\d+%) with the (scan|index)", takeaway)) == 2
+
+
+@pytest.mark.parametrize("path", [path for path in all_lessons() if path.stem[0].isdigit()], ids=lambda path: path.stem)
+def test_a_takeaway_is_two_or_three_sentences_without_intervals(out, path):
+    takeaway = results_of(out, path.stem).takeaway.splitlines()[0]  # a caveat has a line of its own
+    assert 2 <= len(re.split(r"(?<=\.) ", takeaway)) <= 3
+    assert not re.search(r"interval|\de[+-]\d|\bnan\b", takeaway)
 
 
 def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):

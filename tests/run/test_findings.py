@@ -252,7 +252,8 @@ def test_an_axis_has_no_exponent_in_its_corner():
 
 @pytest.mark.parametrize("number", [number for number in LESSONS if number != "16"])
 def test_a_lesson_formats_no_number_with_an_exponent(number):
-    nodes = ast.walk(ast.parse("\n".join(cell.source for cell in code_cells(number))))
+    code = "\n".join(cell.source for cell in code_cells(number))
+    nodes = ast.walk(ast.parse(re.sub(r'float\(f"[^"]*"\)', "0", code)))  # those only round a number
     formats = [ast.unparse(node.format_spec) for node in nodes if getattr(node, "format_spec", None)]
     assert formats and not [spec for spec in formats if re.search(r"(\.\d+|[eg])'$", spec)]
 
