@@ -52,7 +52,7 @@ def time_a_trace(path: str, device: str) -> None:
     for copies in (1, 10):
         calls = [call._replace(second=call.second + copy * span) for copy in range(copies) for call in trace.calls]
         start = time.perf_counter()
-        report = lab.simulate(estimate, replace(trace, calls=calls), budget=512)
+        report = lab.simulate(estimate, replace(trace, calls=calls))
         print(f"{report} took {time.perf_counter() - start:.1f} s.", flush=True)
 
 

@@ -5,6 +5,7 @@ Each case is a right call, with every argument named. The test replaces one argu
 
 import ast
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,6 +57,27 @@ CALLS = [
     "lab.count_launches(work=work)",
     "lab.eager_and_graphs(model=model, context=32, threads=1, device='cpu')",
     "lab.place(engine=engine)",
+    "wb.Scheduler(engine=engine.resized(32), policy='chunked', budget=4, share_prefixes=True, preempt=False)",
+    "wb.Scheduler(engine.resized(32)).submit(prompt=[1], max_tokens=2, arrival=0.0, answer_tokens=1, seed=1)",
+    "lab.play(engine=engine, arrivals=[lab.Arrival(second=0, prompt=[1], max_tokens=1)], policy='chunked', budget=4)",
+    "lab.Workload.random(requests=2, rate=1, prompt_tokens=2, answer_tokens=2, burstiness=1, prefixes=1, seed=0)",
+    "workload.first(requests=1).scaled(length=1, time=1).asking(max_tokens=2).prompts(vocab_size=9)",
+    "lab.Targets(ttft=1, tpot=1, latency=1, share=0.5)",
+    "lab.serve(engine=engine, workload=workload, policy='chunked', budget=4, share_prefixes=True, preempt=True)",
+    "lab.simulate(steps=steps, workload=workload, policy='chunked', budget=4, cells=32, share_prefixes=True)",
+    "lab.simulate(steps, workload, preempt=True, machines=2, decode_machines=1, link=1)",
+    "lab.load_rows(reports=[lab.simulate(steps, workload)], targets=lab.Targets(1), arm='a')",
+    "lab.capacity(reports=[lab.simulate(steps, workload)], targets=lab.Targets(1))",
+    "lab.sweep_rates(serve=serve, workload=workload, targets=lab.Targets(1), seconds=0, requests=2)",
+    "wb.Device(memory_gb=8, bandwidth_gb_s=100, tflops=10, kind='apple', title='mine')",
+    "wb.estimate(model='tiny', device='m4', weight_type='f16', kv_type='f16', context=8, concurrency=1)",
+    "steps.seconds(rows=1, depth=0, sequences=1) + steps.prefill_seconds(tokens=2, batch_size=2, depth=0)",
+    "steps.seconds_of(shares=[(1, 0, 1)])",
+    "lab.Cost.of(model=model)",
+    "lab.Cost.of_shape(config=model.config, bytes_per_weight=2).layer_bytes_for(rows=1)",
+    "lab.predicted_seconds(config=model.config, weight_type='f16', rows=1, depth=0, roofs=lab.Roofs(1, 1, 1))",
+    "lab.profile_step(engine=engine, rows=1)",
+    "lab.matmul_ladder(rows=1, outputs=64, inputs=64, threads=1, seed=0)",
     "lab.published(name='soak')",
     "lab.recorded_on_gpus(experiment='modes', file='')",
 ]
@@ -76,6 +98,8 @@ def wrong_values(right):
 def names(model):
     engine = wb.Engine(model, context=32, threads=1)
     given = {"wb": wb, "lab": lab, "model": model, "engine": engine, "work": lambda: sum(range(1000))}
+    steps = wb.estimate(model, "m4", context=32).steps
+    given |= {"steps": steps, "workload": lab.Workload.random(2, 1, 2, 2), "serve": partial(lab.simulate, steps)}
     return given | {"step": wb.Step([1], [9], [0], [True]), "random": np.random.default_rng(0)}
 
 

@@ -4,6 +4,7 @@ import atexit
 import codecs
 import errno
 import glob
+import io
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import time
 import traceback
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -229,6 +230,26 @@ def read_text(name: str) -> str:
         raise WorkbenchError(
             f"{where} is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}; it may be in a "
             "legacy encoding such as Windows-1252. Save it as UTF-8."
+        ) from error
+
+
+def read_lines(name: str) -> Generator[str, None, None]:
+    """The lines of what `read_text` would give, one at a time, for a file that may be larger than memory."""
+    where = "Standard input" if name == "-" else name
+    try:
+        with open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file:
+            start = file.peek(4)
+            encoding = next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            if encoding == "utf-8-sig" and b"\0" in start:
+                raise WorkbenchError(f"{where} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+            with io.TextIOWrapper(file, encoding) as text:
+                yield from (line.removesuffix("\n") for line in text)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {where}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(
+            f"{where} is not valid {error.encoding.upper()}; it may be in a legacy encoding such as Windows-1252. "
+            "Save it as UTF-8."
         ) from error
 
 

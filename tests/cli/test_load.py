@@ -21,22 +21,50 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 def test_a_real_load_test_leaves_results_and_a_chart(tmp_path, capsys):
     assert status(f"{TINY} --rates 5,50 --ttft 60000 --preempt") == 0
-    assert "Up to 50 requests a second, at least 90% of the requests had TTFT ≤ 60,000 ms" in capsys.readouterr().out
-    rows = wb.read_results("results")
+    assert "8 requests are too few to tell which rate holds" in capsys.readouterr().out
+    rows = wb.read_results("results", "all")
     assert set(rows.query("metric == 'TPOT, p90'")["rate"]) == {5, 50} and set(rows["admission"]) == {"preempt"}
+    assert "highest rate" not in set(rows["metric"])
     assert (tmp_path / "results/load-curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_simulation_is_labelled_and_finds_the_highest_rate(capsys):
-    assert status("load -m llama-3-8b --type q4_k_m --simulate m4 --requests 60 --ttft 3000") == 0
-    assert "ESTIMATE, not measured" in capsys.readouterr().out
+@pytest.mark.slow
+def test_a_simulation_is_labelled_and_finds_a_rate_that_holds_from_few_requests(capsys):
+    assert status("load -m llama-3-8b --simulate h100 --requests 50 --prompt-tokens 40 --answer-tokens 4") == 0
     rows = wb.read_results("results", "all")
-    assert set(rows["origin"]) == {"estimated"}
-    highest = rows.query("metric == 'highest rate'")["median"].item()
-    estimate = wb.estimate("llama-3-8b", "m4", "q4_k_m")
-    for share, meets in ((1, True), (1.06, False)):
-        report = lab.simulate(estimate, lab.Workload.random(60, share * highest), budget=512)
-        assert report.meets(lab.Targets(ttft=3)) == meets
+    low, rate, high = rows.set_index("metric")["median"][["surely holds", "highest rate", "surely fails"]]
+    said = capsys.readouterr().out
+    assert f"Up to {rate:g} requests a second" in said and f"between {low:g} and {high:g}" in said
+    assert "ESTIMATE, not measured" in said and set(rows["origin"]) == {"estimated"}
+    for share, meets in ((1, True), (1.1, False)):
+        report = lab.simulate(wb.estimate("llama-3-8b", "h100"), lab.Workload.random(5000, share * rate, 40, 4))
+        assert report.meets(lab.Targets(1, 0.1)) == meets
+
+
+@pytest.mark.parametrize(
+    ("flags", "finding"),
+    [
+        ("--seconds 0", "Too few requests were served to tell"),
+        ("--trace t.jsonl --ttft 900", "Tests of 2 requests are too few to tell"),
+        ("--trace t.jsonl --ttft 1.125 --share 99.5", "at least 99.5% of the requests had TTFT ≤ 1.125 ms. Loosen"),
+        ("--requests 200 --rates 1.125,2.125", "Up to 2.125 requests a second"),
+        ("--requests 50 --rates 120,130", "50 requests are too few to tell"),
+        ("--requests 400 --prompt-tokens 2000 --rates 12,13 --ttft 900000", "did the server keep up"),
+    ],
+)
+def test_a_rate_is_given_only_if_the_tests_show_that_it_holds(tmp_path, capsys, monkeypatch, flags, finding):
+    monkeypatch.setattr(lab.Experiment, "show", lambda *_: None)  # rendering would take most of the time
+    (tmp_path / "t.jsonl").write_text(MOONCAKE)
+    assert status(f"load -m llama-3-8b --simulate h100 {flags}") == 0
+    said = capsys.readouterr().out
+    assert finding in said and ("Up to" in said) == ("Up to" in finding)
+
+
+def test_the_command_and_the_function_have_the_same_defaults():
+    assert status("load -m llama-3-8b --simulate h100 --requests 200 --rates 90") == 0
+    report = lab.simulate(wb.estimate("llama-3-8b", "h100"), lab.Workload.random(200, 90))
+    rows = wb.read_results("results", "all").set_index("metric")
+    assert rows["median"]["throughput"] == pytest.approx(report.throughput) and set(rows["batch_size"]) == {512}
 
 
 def test_a_trace_is_played_in_its_own_time(tmp_path):
@@ -70,6 +98,8 @@ def test_estimate_prints_what_the_function_gives(capsys):
         (f"{TINY} -c 5", "give it more cells"),
         (f"{TINY} --time-scale 2", "is for a --trace"),
         (f"{TINY} --trace load.csv", "is for random requests"),
+        (f"{TINY} --time-unit s", "--time-unit is for a --trace"),
+        (f"{TINY} --seconds -1", "--seconds must be"),
         (f"{TINY} --device m4", "use --simulate m4"),
         (f"{TINY} --prefixes 3", "needs --prefix-tokens"),
         ("load -m llama-3-70b --simulate t4 -c 4096", "no room for a cache"),

@@ -17,6 +17,7 @@ from workbench.cost.work import Roofs, attention_work, predicted_seconds, step_w
 from workbench.engine.forward import forward
 
 
+@pytest.mark.slow
 def test_matmul_flops_match_torchs_count_of_transformers(model):
     theirs = hf_model(model, 512)
     with FlopCounterMode(display=False) as counter:
@@ -55,6 +56,7 @@ def test_every_rung_multiplies():
         np.testing.assert_allclose(rung.run(), expected, atol=0.4 if "integers" in rung.name else 1e-4)
 
 
+@pytest.mark.slow
 def test_each_roof_is_its_best_sample():
     roofs, rows = measure_roofs(1, 2)
     assert roofs == pytest.approx([1e9 * row.high for row in rows])

@@ -7,7 +7,7 @@ import workbench as wb
 from tests.support import quantised, random_model
 from workbench import lab
 from workbench.cost.device_fit import fitted, published_rows
-from workbench.cost.devices import efficiency, table
+from workbench.cost.devices import device_named, efficiency, table
 from workbench.sources.outline import outline
 
 LLAMA_3_8B = {
@@ -31,6 +31,7 @@ def test_weights_have_their_published_size(shape, weight_type, gib):
     assert wb.estimate(shape, "a100", weight_type).weight_bytes / 2**30 == pytest.approx(gib, abs=0.006)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["q4_k_m", "q5_k_m", "q4_0"])
 @pytest.mark.parametrize(("width", "tied"), [(256, False), (96, True)])
 def test_a_shape_is_mixed_as_llama_quantize_does(tmp_path_factory, tmp_path, recipe, width, tied):
@@ -58,6 +59,28 @@ def test_memory_and_limits_follow_the_settings():
     assert repr(one).startswith("ESTIMATE, not measured") and f"{one.errors['decode'].median:.0%} in decode" in repr(
         one
     )
+
+
+@pytest.mark.parametrize(("context", "local_cells"), [(1200, 1200), (2048, 1536), (32768, 1536)])
+def test_gemmas_local_layers_hold_their_window_and_a_step(context, local_cells):
+    found = wb.estimate("gemma-3-27b", "rtx-4090", "q4_k_m", context=context, concurrency=3)
+    assert found.cache_bytes == 3 * (10 * context + 52 * local_cells) * 8192
+
+
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [("Llama-3-8B", "RTX4090"), ("llama3_8b", "NVIDIA GeForce RTX 4090"), ("LLAMA 3 8B", "rtx_4090")],
+)
+def test_names_may_be_spelt_as_people_do(model, device):
+    assert repr(wb.estimate(model, device)) == repr(wb.estimate("llama-3-8b", "rtx-4090"))
+
+
+def test_every_name_and_title_finds_its_own_device():
+    assert all(device_named(name) is device_named(own.title) is own for name, own in lab.devices().items())
+
+
+def test_memory_is_given_in_one_unit():
+    assert "the 23.3 GiB that are usable of the device's 24 GiB" in repr(wb.estimate("llama-3-8b", "rtx-4090"))
 
 
 def test_ones_own_figures_give_what_the_name_gives():

@@ -6,6 +6,8 @@ import pytest
 import workbench as wb
 from tests.conftest import ODD
 from workbench import lab
+from workbench.cache.cells import Cells
+from workbench.cost.counting_cache import CountingCache
 from workbench.cost.step_model import Rates, StepModel
 from workbench.serving.traffic import Call
 
@@ -78,3 +80,49 @@ def test_decode_machines_preempt_too_and_each_link_has_its_own_rows(simple):
     options = {"cells": 30, "preempt": True, "machines": 2, "decode_machines": 1}
     reports = [lab.simulate(simple, workload, link=link, **options) for link in (1, 2)]
     assert reports[0].preemptions > 0 and {len(row.samples) for row in lab.load_rows(reports, lab.Targets())} == {1}
+
+
+@pytest.mark.parametrize("options", [{}, {"preempt": True, "cells": 4000}, {"machines": 3, "decode_machines": 2}])
+def test_many_decode_steps_at_once_take_the_times_of_single_ones(options):
+    """A policy of one's own is asked at every step. The answers cross the window of Gemma's local layers."""
+    steps = wb.estimate("gemma-3-4b", "l4")
+    workload = lab.Workload.random(12, 0.5, 900, 300)
+    fast = lab.simulate(steps, workload, "chunked", **options)
+    slow = lab.simulate(steps, workload, lambda *given: lab.POLICIES["chunked"](*given), **options)
+    assert np.allclose(np.concatenate(times(fast)), np.concatenate(times(slow)), rtol=0, atol=2e-6)
+    assert fast.preemptions == slow.preemptions and bool(fast.preemptions) == ("preempt" in options)
+
+
+def test_by_default_a_request_reserves_more_than_its_answer_takes(simple):
+    """Each of these asks for 20 tokens, so the two short ones cannot be reserved together."""
+    workload = lab.Workload([Call(0, 4, 2), Call(0, 4, 2), Call(100, 4, 20)])
+    reserved, preempting = (lab.simulate(simple, workload, cells=30, preempt=preempt) for preempt in (False, True))
+    assert times(reserved)[:2] == [[14, 25], [39, 50]] and times(preempting)[:2] == [[18, 30], [18, 30]]
+
+
+def test_answers_of_one_token_need_no_decode_machine(simple):
+    assert times(lab.simulate(simple, lab.Workload([Call(0, 4, 1)]), machines=2, decode_machines=1)) == [[14]]
+
+
+def test_counted_cells_are_those_of_the_real_cache():
+    random = np.random.default_rng(0)
+    real, counted = Cells(4000, "index"), CountingCache(4000)
+    lengths = {}
+    for _ in range(600):
+        seq = int(random.integers(8))
+        if seq not in lengths and lengths:
+            source = int(random.choice(list(lengths)))
+            lengths[seq] = int(random.integers(lengths[source] + 1))
+            for cache in (real, counted):
+                cache.seq_cp(source, seq, 0, lengths[seq])
+        elif seq in lengths and random.random() < 0.3:
+            del lengths[seq]
+            for cache in (real, counted):
+                cache.seq_rm(seq, 0, -1)
+        else:
+            positions = lengths.get(seq, 0) + np.arange(random.integers(1, 9))
+            lengths[seq] = int(positions[-1]) + 1
+            real.append(seq, positions, positions)
+            counted.append(seq, len(positions))
+        some = list(lengths)[::2]
+        assert (counted.free, counted.held_only_by(some)) == (real.free, real.held_only_by(some))

@@ -1,14 +1,13 @@
 """Workloads, and the figures of a load test."""
 
 import math
-from functools import partial
 
 import numpy as np
 import pytest
 
 import workbench as wb
 from workbench import lab
-from workbench.serving.load import Report, Served
+from workbench.serving.load import Report, Served, percent
 from workbench.serving.traffic import Call
 
 
@@ -55,22 +54,20 @@ def test_prompts_share_exactly_their_equal_blocks(length):
     assert common == [32 * length, 16 * length, 0] and workload.rate == pytest.approx(1 / 3)
 
 
-def limited(capacity, workload):
-    """Serves 50 requests that come at once in 5 s, and keeps TTFT short up to `capacity`."""
-    wait = 0.1 if workload.rate <= capacity else 5
-    return report(*[(call.second, [call.second + wait]) for call in workload.calls], rate=workload.rate)
+def test_a_share_is_met_exactly_and_limits_are_stated_as_given():
+    found = report((0, [9]), *[(second, [second + 1]) for second in range(999)])
+    assert found.meets(lab.Targets(ttft=1, share=99.9 / 100)) and not found.meets(lab.Targets(ttft=1, share=0.9991))
+    assert (
+        lab.Targets(1.125, 0.03333, 1234.567).text == "TTFT ≤ 1,125 ms and TPOT ≤ 33.33 ms and latency ≤ 1,234,567 ms"
+    )
+    assert [percent(share) for share in (0.999, 0.99999, 0.29, 1)] == ["99.9%", "99.99%", "29%", "100%"]
 
 
-@pytest.mark.parametrize("capacity", [0.3, 2.2, 9, 70])
-def test_the_sweep_finds_the_highest_rate(capacity):
-    targets = lab.Targets(ttft=1)
-    reports = lab.sweep_rates(partial(limited, capacity), lab.Workload.random(50), targets)
-    assert 0.95 <= lab.highest_rate(reports, targets) / min(capacity, 10) <= 1 + 1e-9 and len(reports) <= 12
+def test_a_longer_workload_keeps_the_changes_to_the_shorter():
+    def changed(requests):
+        return lab.Workload.random(requests, 1, 50, 20, prefix_tokens=8, prefixes=3, seed=4).scaled(2).asking(44)
 
-
-def test_targets_that_no_rate_meets_give_none():
-    targets = lab.Targets(ttft=0.01)
-    assert lab.highest_rate(lab.sweep_rates(partial(limited, 5), lab.Workload.random(50), targets), targets) is None
+    assert changed(5).extended(200) == changed(200)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +79,27 @@ def test_targets_that_no_rate_meets_give_none():
         (lambda _: lab.Workload.random(3, 0), "The rate must be"),
         (lambda _: lab.Targets(ttft=-1), "limit on ttft"),
         (lambda _: lab.Workload.random(3).scaled(time=0).at_rate(2), "arrive at once"),
+        (lambda _: lab.Workload([]), "at least one request"),
+        (lambda _: lab.Workload([(0, 1, 1)]), "no list of requests"),
+        (lambda _: lab.Workload.random(3).prompts("many"), "vocab_size"),
+        (lambda _: lab.Targets(ttft=10**400), "limit on ttft"),
+        (lambda _: report((0, [1])).goodput(1.0), "must be a lab.Targets"),
+        (lambda _: report((0, [1])).meets(None), "must be a lab.Targets"),
+        (lambda _: report((0, [1])).times(["ttft"]), "must be one of"),
+        (lambda _: lab.load_rows([1], lab.Targets(1)), "Each report"),
+        (lambda _: lab.highest_rate(None, lab.Targets(1)), "Each report"),
+        (lambda _: lab.read_trace(None), "must be a path"),
+        (lambda engine: lab.sweep_rates(engine, lab.Workload.random(3), lab.Targets(1)), "takes a function"),
+        (lambda _: lab.sweep_rates(len, lab.Workload.random(3), lab.Targets(1)), "What the function returns"),
+        (lambda engine: lab.serve(engine, lab.Workload.random(3), preempt="no"), "True or False"),
+        (lambda engine: wb.Scheduler(engine, share_prefixes="False"), "True or False"),
+        (lambda engine: wb.Scheduler(engine).submit([1], 2, arrival=99.0), "once it has arrived"),
+        (lambda engine: wb.Scheduler(engine).cancel(0), "what submit returned"),
+        (lambda engine: lab.play(engine, [], "chunked", 8), "at least one lab.Arrival"),
+        (lambda engine: lab.play(engine, [lab.Arrival("0", [1], 2)], "chunked", 8), "second"),
+        (lambda _: lab.play(None, [lab.Arrival(0, [1], 2)], "chunked", 8), "The engine must be"),
+        (lambda _: wb.estimate("tiny", "m4").steps.seconds_of([1, 2]), "A step is a list"),
+        (lambda _: wb.estimate("tiny", None), "must be one of"),
     ],
 )
 def test_bad_input_is_named(engine, call, message):

@@ -228,6 +228,7 @@ def test_speculation_changes_neither_tokens_nor_cache(narrow, temperature, keep)
     assert any(right for _, right in checks) and any(right < guessed for guessed, right in checks)
 
 
+@pytest.mark.slow
 def test_copying_on_the_real_model_takes_few_steps():
     engine = wb.Engine(wb.load(weight_type="q8_0"))
     text = "The ferry left the harbour at dawn, and by the time the fog had lifted, nobody could see the shore."

@@ -7,6 +7,12 @@ from workbench.backends.factory import BACKENDS
 from workbench.cli.estimate import add_figures
 from workbench.cli.options import MODEL_HELP, AddCommand, add_kv_type
 from workbench.serving.policies import POLICIES
+from workbench.serving.trace_files import TIME_UNITS
+
+REQUESTS_HELP = (
+    "in each test. A simulated search takes at least 5000, and a real one by default as many as --seconds allow. "
+    "With --rates or --time-scale, the default is 50; simulated, 5000 or a whole trace"
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,8 +30,10 @@ def _rates(text: str) -> list[float]:
 
 def _add_workload(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workload").add_argument
-    add("--trace", metavar="FILE", help="in Azure's or Mooncake's format (default: random requests)")
-    add("--requests", type=int, metavar="N", help="default: 50; simulated, 1000 or a whole trace")
+    add("--trace", metavar="FILE", help="from Azure, BurstGPT, Mooncake or Vidur (default: random requests)")
+    add("--time-unit", choices=TIME_UNITS, help="of a trace's times (default: its format's)")
+    add("--block-tokens", type=int, metavar="N", help="that each of a trace's hash_ids stands for (default: 512)")
+    add("--requests", type=int, metavar="N", help=REQUESTS_HELP)
     add("--prompt-tokens", type=int, metavar="N", help="the mean of random prompts (default: 128)")
     add("--answer-tokens", type=int, metavar="N", help="the mean of random answers (default: 32)")
     add("--burstiness", type=float, metavar="B", help="of random arrivals: 1 is Poisson, less is burstier (default: 1)")
@@ -33,7 +41,7 @@ def _add_workload(parser: argparse.ArgumentParser) -> None:
     add("--prefixes", type=int, metavar="N", help="how many such texts there are (default: 1)")
     add("--seed", type=int, help="default: 0")
     add("--length-scale", type=float, default=1.0, metavar="F", help="multiplies every length")
-    add("--max-tokens", type=int, metavar="N", help="what each request asks for (default: just its answer)")
+    add("--max-tokens", type=int, metavar="N", help="what each request asks for (default: the longest answer)")
 
 
 def _add_targets(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +50,7 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
         group.add_argument(name, type=float, metavar="MS")
     group.add_argument("--share", type=float, default=90, metavar="PERCENT", help="that must meet them (default: 90)")
     add = group.add_mutually_exclusive_group().add_argument
+    add("--seconds", type=float, metavar="S", help="after which the search starts no further test (default: 300)")
     add("--rates", type=_rates, metavar="A,B", help="requests a second (default: search for the highest)")
     add("--time-scale", type=float, metavar="F", help="play a trace once, with its arrival times multiplied")
 
@@ -70,7 +79,7 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
 
 
 def add_commands(command: AddCommand) -> None:
-    parser = command("load", "Find how many requests a second are served within latency targets.")
+    parser = command("load", "Find how many requests a second are served within latency targets in a long run.")
     _add_workload(parser)
     _add_targets(parser)
     _add_server(parser)

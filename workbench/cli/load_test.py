@@ -4,18 +4,18 @@ import math
 import statistics
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from workbench.cli.estimate import chosen_device
+from workbench.cli.load_finding import rate_text, rates_finding, search_finding
 from workbench.cli.options import print_table
 from workbench.cost.calibration import calibrate
-from workbench.cost.devices import devices
+from workbench.cost.devices import find_device
 from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
 from workbench.cost.simulator import simulate
 from workbench.engine.engine import Engine
-from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.engine.runner import LongContextWarning
 from workbench.errors import WorkbenchError, real_number, whole_number
 from workbench.files import announce
@@ -24,39 +24,54 @@ from workbench.lab.drawing.style import number
 from workbench.lab.experiment import Experiment
 from workbench.measure.load import load_rows, serve
 from workbench.model.formats import DEFAULT_KV_TYPE
-from workbench.outputs import check_inputs_are_safe
-from workbench.serving.load import Report, Targets, check_workload, highest_rate, sweep_rates
+from workbench.outputs import check_inputs_are_safe, locked_file
+from workbench.serving.capacity import DEFAULT_SECONDS, LONG_RUN, Capacity, Server, sweep_rates
+from workbench.serving.load import Report, Targets, check_workload, exact, percent
+from workbench.serving.steady_state import judge
 from workbench.serving.trace_files import read_trace
 from workbench.serving.traffic import Workload
 from workbench.sources.load import load
 
 RANDOM_FLAGS = ("prompt_tokens", "answer_tokens", "burstiness", "prefix_tokens", "prefixes", "seed")
-REAL_REQUESTS = 50
-SIMULATED_REQUESTS = 1000
+TRACE_FLAGS = ("time_unit", "block_tokens")
+REAL_REQUESTS = 50  # at rates that the user names
+WHOLE_TRACE = 1_000_000  # the most requests that a simulation plays unless it is asked for more
 USUAL_REQUESTS_AT_ONCE = 16
-USUAL_BUDGET = 64
-COLUMNS = ("TTFT, median", "TTFT, p90", "TPOT, median", "TPOT, p90", "throughput", "goodput", "within the targets")
-
-Server = Callable[[Workload], Report]
+COLUMNS = ("TTFT, median", "TTFT, p90", "TPOT, median", "TPOT, p90", "throughput", "goodput")
 
 
-def _workload(arguments: Namespace, simulated: bool) -> Workload:
-    given = {name: value for name in RANDOM_FLAGS if (value := getattr(arguments, name)) is not None}
-    count = SIMULATED_REQUESTS if simulated else REAL_REQUESTS
+def _given(arguments: Namespace, names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _request_count(arguments: Namespace, simulated: bool, searched: bool) -> int:
     if arguments.requests is not None:
-        count = whole_number("--requests", arguments.requests, 2)
-    if "prefixes" in given and not given.get("prefix_tokens"):
+        asked = whole_number("--requests", arguments.requests, 2)
+        if simulated and searched and asked < LONG_RUN:
+            announce(f"A rate must hold for a long run, so the search goes on from {asked:,} to {LONG_RUN:,} requests.")
+            return LONG_RUN
+        return asked
+    if searched:
+        return LONG_RUN
+    return REAL_REQUESTS if not simulated else WHOLE_TRACE if arguments.trace else LONG_RUN
+
+
+def _workload(arguments: Namespace, count: int) -> Workload:
+    for_random, for_trace = _given(arguments, RANDOM_FLAGS), _given(arguments, TRACE_FLAGS)
+    if "prefixes" in for_random and not for_random.get("prefix_tokens"):
         raise WorkbenchError("--prefixes needs --prefix-tokens, their length.")
     if arguments.trace is None:
         if arguments.time_scale is not None:
             raise WorkbenchError("--time-scale is for a --trace. Give random requests --rates.")
-        workload = Workload.random(count, **given)
-    elif given:
-        raise WorkbenchError(f"--{min(given).replace('_', '-')} is for random requests. Leave it out, or --trace.")
+        if for_trace:
+            raise WorkbenchError(f"--{min(for_trace).replace('_', '-')} is for a --trace. Leave it out.")
+        workload = Workload.random(count, **for_random)
+    elif for_random:
+        raise WorkbenchError(f"--{min(for_random).replace('_', '-')} is for random requests. Leave it out, or --trace.")
     else:
-        workload = read_trace(arguments.trace)
-        if count < len(workload) and (arguments.requests or not simulated):
-            announce(f"Taking the first {count:,} of the trace's {len(workload):,} requests. --requests sets that.")
+        workload = read_trace(arguments.trace, count + 1, **for_trace)
+        if len(workload) > count:
+            announce(f"Taking the trace's first {count:,} requests. --requests sets that.")
             workload = workload.first(count)
     workload = workload.scaled(length=arguments.length_scale)
     return workload if arguments.max_tokens is None else workload.asking(arguments.max_tokens)
@@ -73,11 +88,11 @@ def _targets(arguments: Namespace) -> Targets:
 
 
 def _engine(arguments: Namespace, workload: Workload) -> Engine:
-    if arguments.device in devices():
+    if find_device(arguments.device):
         raise WorkbenchError(
             f"--device is for hardware in this machine. For another, use --simulate {arguments.device}."
         )
-    usual = statistics.mean(call.prompt_tokens + workload.asked(call) for call in workload.calls)
+    usual = statistics.mean(call.prompt_tokens + workload.asked for call in workload.calls)
     cells = workload.longest + round(USUAL_REQUESTS_AT_ONCE * usual)
     if arguments.context is not None:
         cells = whole_number("-c", arguments.context, 1)
@@ -93,13 +108,13 @@ def _engine(arguments: Namespace, workload: Workload) -> Engine:
 def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     """How a workload is served, and what a reader must know of its figures."""
     device = chosen_device(arguments.simulate, arguments)
-    budget = DEFAULT_BATCH_SIZE if device else USUAL_BUDGET
     options: dict[str, Any] = {
         "policy": arguments.policy,
-        "budget": budget if arguments.budget is None else whole_number("--budget", arguments.budget, 1),
         "share_prefixes": arguments.share_prefixes,
         "preempt": arguments.preempt,
     }
+    if arguments.budget is not None:
+        options["budget"] = whole_number("--budget", arguments.budget, 1)
     if device:
         kv_type = arguments.kv_type or DEFAULT_KV_TYPE
         steps = estimate(arguments.model, device, arguments.type, kv_type=kv_type, context=workload.longest).steps
@@ -110,68 +125,70 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
         steps = calibrate(_engine(arguments, workload))
         announce(repr(steps))
     doubt = f" ESTIMATE, not measured: a simulation of {steps.name}, whose steps err by about {steps.error:.0%}."
-    return partial(simulate, steps, **options), f"{doubt} {SEQUENCES_DOUBT}" if device else doubt
-
-
-def _finding(reports: Sequence[Report], targets: Targets, searched: bool) -> tuple[str, str]:
-    """(the result, what limits it)."""
-    highest = highest_rate(reports, targets)
-    if len(reports) == 1:
-        return f"{reports[0].attainment(targets):.0%} of the requests had {targets.text}", ""
-    goal = f"at least {targets.share:.0%} of the requests had {targets.text}"
-    if highest is None:
-        return f"At no rate, down to {number(reports[0].rate)} a second, {goal}", " Loosen the targets."
-    finding = f"Up to {number(highest)} requests a second, {goal}"
-    served = max(len(report.requests) / report.seconds for report in reports)
-    if not searched and highest > 1.2 * served:
-        return f"{finding}, in a test too short to show that only {number(served)} a second are served", ""
-    if highest < reports[-1].rate:
-        return finding, ""
-    limit = "They are served no faster when all come at once; more --requests may raise that."
-    return finding, f" {limit if searched else 'No higher rate was tried.'}"
+    server: Server = partial(simulate, steps, **options)
+    check_workload(workload, server(workload.first(1)).conditions["cells"])  # so that a refusal comes before any file
+    return server, f"{doubt} {SEQUENCES_DOUBT}" if device else doubt
 
 
 def _print(reports: Sequence[Report], targets: Targets) -> None:
-    lines = [["requests/s", *COLUMNS, "preemptions"]]
+    lines = [["requests/s", *COLUMNS, "within the targets", "preemptions", "in a long run"]]
     for report in reports:
         cells = {row.metric: f"{number(row.median)} {row.unit}" for row in load_rows([report], targets)}
-        lines.append([number(report.rate), *(cells.get(name, "") for name in lines[0][1:])])
+        cells["within the targets"] = percent(report.attainment(targets))
+        cells["in a long run"] = judge(report, targets).text
+        lines.append([rate_text(report.rate), *(cells.get(name, "") for name in lines[0][1:])])
     print_table(lines)
+
+
+def _keep_capacity(run: Experiment, found: Capacity, reports: Sequence[Report]) -> None:
+    about: dict[str, Any] = reports[0].conditions | {"origin": reports[0].origin, "requests": found.requests}
+    about["disturbed"] = any(report.disturbed for report in reports)
+    for metric, rate in {"highest rate": found.rate, "surely holds": found.low, "surely fails": found.high}.items():
+        if found.rate and rate:
+            run.record(metric, rate, unit="requests/s", experiment="highest rate", **about)
 
 
 def load_test(arguments: Namespace) -> None:
     check_inputs_are_safe(arguments.output.expanduser().glob("load[.-]*"), [arguments.trace, arguments.model])
     simulated = arguments.simulate is not None or chosen_device(None, arguments) is not None
-    targets = _targets(arguments)
-    workload = _workload(arguments, simulated)
     searched = arguments.time_scale is None and not arguments.rates
+    seconds = DEFAULT_SECONDS if arguments.seconds is None else real_number("--seconds", arguments.seconds, 0)
+    targets = _targets(arguments)
+    workload = _workload(arguments, _request_count(arguments, simulated, searched))
     if arguments.time_scale is None:
         given = [workload.at_rate(rate) for rate in arguments.rates or [1]]
     else:
         given = [workload.scaled(time=arguments.time_scale)]
     prompt = statistics.median(call.prompt_tokens for call in workload.calls)
     answer = statistics.median(call.answer_tokens for call in workload.calls)
-    announce(f"{len(workload):,} requests; the median has {prompt:,.0f} tokens in and {answer:,.0f} out.")
+    announce(f"The median request has {prompt:,.0f} tokens in and {answer:,.0f} out, and asks for {workload.asked:,}.")
     server, doubt = _server(arguments, workload)
     run = Experiment("load", arguments.output, repeats=1)
     flags = {name: value for name, value in vars(arguments).items() if name not in ("run", "output", "jupyter_options")}
     run.store.results.parameters = flags
 
     def kept(own: Workload) -> Report:
-        """Each rate is written at once, so that Ctrl-C loses only the one under way."""
+        """Each test is written at once, so that Ctrl-C loses only the one under way."""
         report = server(own)
-        run.keep_rows("load" if math.isfinite(own.rate) else "all at once", load_rows([report], targets))
-        rate = f"{number(own.rate)} a second" if math.isfinite(own.rate) else "All at once"
-        announce(f"{rate}: {report.attainment(targets):.0%} within the targets.")
+        has_rate = math.isfinite(own.rate)
+        run.keep_rows("all at once" if not has_rate else "search" if searched else "load", load_rows([report], targets))
+        pace = f"at {rate_text(own.rate)} a second" if has_rate else "all at once"
+        announce(f"{len(own):,} requests {pace}: {percent(report.attainment(targets))} within the targets.")
         return report
 
-    reports = sweep_rates(kept, workload, targets) if searched else list(map(kept, given))
-    finding, limit = _finding(reports, targets, searched)
-    if len(reports) > 1:
-        run.show("curves", load_curves(load_rows(reports, targets), targets, "Estimate: " * simulated + finding))
-        if highest := highest_rate(reports, targets):
-            about = reports[0].conditions | {"origin": reports[0].origin}
-            run.record("highest rate", highest, unit="requests/s", disturbed=any(r.disturbed for r in reports), **about)
-    _print(reports, targets)
-    run.finish(f"{finding}.{limit}{doubt}")
+    with locked_file(run.folder / "load"):  # two tests in one folder would keep setting each other's files aside
+        if searched:
+            announce(f"Searching until the rate is settled, for about {exact(seconds)} s at most. --seconds sets that.")
+            reports = sweep_rates(kept, workload, targets, seconds=seconds)
+            run.keep_rows("load", load_rows(reports, targets))
+            finding = search_finding(reports, targets, available=len(workload), seconds=seconds)
+        else:
+            reports = list(map(kept, given))
+            finding = rates_finding(reports, targets)
+        if len(reports) > 1:
+            title = "Estimate: " * simulated + finding.headline
+            run.show("curves", load_curves(load_rows(reports, targets), targets, title))
+            _keep_capacity(run, finding.capacity, reports)
+        _print(reports, targets)
+        run.finish(f"{finding.headline}. {finding.detail}{doubt}")
     announce(f"The results are in {arguments.output}.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from workbench.cost.step_model import Rates
 from workbench.cost.work import GIGA
-from workbench.errors import one_of, real_number
+from workbench.errors import WorkbenchError, instance_of, one_of, real_number
 from workbench.files import shipped
 
 USABLE_MEMORY = {"nvidia": 0.97, "apple": 0.75}  # the driver keeps the rest; on a Mac, the system
@@ -33,6 +33,7 @@ class Device:
         for name in ("memory_gb", "bandwidth_gb_s", "tflops"):
             real_number(name, getattr(self, name), 0.001, 1e6)
         one_of("A device's kind", self.kind, USABLE_MEMORY)
+        instance_of("A device's title", self.title, str, "text")
 
     @property
     def usable_bytes(self) -> int:
@@ -49,12 +50,25 @@ def devices() -> dict[str, Device]:
     }
 
 
+def _spelling(name: str) -> str:
+    return re.sub(r"nvidia|geforce|apple|[\s_-]", "", name.lower())
+
+
+def find_device(name: str) -> Device | None:
+    """Capitals, separators and the maker's name do not count: "NVIDIA RTX4090" is "rtx-4090"."""
+    for known, device in devices().items():
+        if _spelling(name) in (_spelling(known), _spelling(device.title)):
+            return device
+    return None
+
+
 def device_named(device: str | Device) -> Device:
-    """ "RTX 4090" is "rtx-4090" too."""
-    if isinstance(device, Device):
-        return device
-    name = re.sub("[ _]+", "-", device.strip().lower()) if isinstance(device, str) else device
-    return devices()[one_of("Unless you give its figures, the device", name, devices())]
+    found = find_device(device) if isinstance(device, str) else device
+    if not isinstance(found, Device):
+        raise WorkbenchError(
+            f"Unless you give its figures, the device must be one of {', '.join(devices())}, not {device!r:.60}."
+        )
+    return found
 
 
 class Efficiency(NamedTuple):

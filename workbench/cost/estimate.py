@@ -1,6 +1,7 @@
 """`wb.estimate`: what a model would need and do on a device that is not here. Nothing is run, and no weight is read."""
 
 import functools
+import math
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from workbench.cost.step_model import Parts, StepModel, StepSize, prompt_steps
 from workbench.cost.work import Cost
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.errors import whole_number
-from workbench.hardware import size_text
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
 from workbench.model.model import Model
@@ -21,6 +21,7 @@ from workbench.sources.outline import outline
 
 LIMITS = {"fixed": "the fixed cost of a step", "weights": "memory bandwidth"}  # the other parts keep their names
 SEQUENCES_DOUBT = "Several requests at once are less certain: one device of each kind was published so, with up to 32."
+CELL_PADDING = 256  # llama.cpp rounds the cells of a window's cache up to a multiple of it
 MOST_CONTEXT = 100_000_000
 MOST_CONCURRENCY = 100_000
 
@@ -52,7 +53,12 @@ def _limit(parts: Parts) -> str:
 
 
 def _time_text(seconds: float) -> str:
-    return f"{seconds:,.1f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+    return f"{seconds:,.1f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
+
+
+def _size_text(count: float) -> str:
+    """In the binary units that a device's memory is sold in, and that llama.cpp logs."""
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.{0 if count >= 2**24 else 2}f} MiB"
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,7 +113,9 @@ class Estimate:
         return "The fit has seen no model with windows by layer." if config.global_layers else ""
 
     def __repr__(self) -> str:
-        room = f"the {size_text(self.device.usable_bytes)} that are usable of {self.device.memory_gb:g} GiB"
+        room = (
+            f"the {_size_text(self.device.usable_bytes)} that are usable of the device's {self.device.memory_gb:g} GiB"
+        )
         spare = max(0, self.device.usable_bytes - self.weight_bytes - self.working_bytes)
         most = spare * self.concurrency // self.cache_bytes
         verdict = f"fits in {room}" if self.fits else f"DOES NOT FIT in {room}, so the times below cannot be had"
@@ -115,9 +123,9 @@ class Estimate:
         return (
             f"ESTIMATE, not measured: {self.model} in {self.weight_type} on {self.device.title}; "
             f"{self.concurrency:,} at once, {self.context:,} tokens each, {self.steps.kv_type} cache\n"
-            f"Memory  {size_text(self.memory_bytes)}: {verdict}\n"
-            f"        {size_text(self.weight_bytes)} of weights, {size_text(self.cache_bytes)} of cache, "
-            f"{size_text(self.working_bytes)} to work in; room for {most:,} such requests\n"
+            f"Memory  {_size_text(self.memory_bytes)}: {verdict}\n"
+            f"        {_size_text(self.weight_bytes)} of weights, {_size_text(self.cache_bytes)} of cache, "
+            f"{_size_text(self.working_bytes)} to work in; room for {most:,} such requests\n"
             f"TTFT    {_time_text(self.ttft)} for {self.prompt_tokens:,} tokens, without queueing; "
             f"bound by {self.limits['prefill']}\n"
             f"TPOT    {_time_text(self.tpot)}, or {self.concurrency / self.tpot:,.1f} tok/s in all; "
@@ -133,6 +141,14 @@ class Estimate:
 def _working_bytes(config: Config, rows: int) -> int:
     """Roughly: float32 activations and logits for one step's rows, as llama.cpp reserves them."""
     return 4 * rows * (2 * config.width + max(config.vocab_size, 3 * config.ffn_width * max(1, config.experts_used)))
+
+
+def _request_cache_bytes(config: Config, context: int, kv_type: str) -> int:
+    """As llama.cpp sizes the cache. Beside global layers, a local one holds only its window and a step's rows."""
+    local_layers = config.layers - len(config.global_layers) if config.global_layers else 0
+    local_cells = min(context, CELL_PADDING * math.ceil((config.window + DEFAULT_BATCH_SIZE) / CELL_PADDING))
+    cells = local_layers * local_cells + (config.layers - local_layers) * context
+    return cells * config.kv_bytes_per_token(kv_type) // config.layers
 
 
 def estimate(
@@ -163,15 +179,12 @@ def estimate(
 
     weight_bytes = sum(found.sizes().values())
     working_bytes = _working_bytes(config, max(DEFAULT_BATCH_SIZE, concurrency))
-    request_bytes = context * config.kv_bytes_per_token(kv_type)
-    if config.global_layers:  # llama.cpp gives such a model's local layers a small cache of their own
-        request_bytes = config.visible_kv_bytes(context, kv_type)
     # The simulator runs our scheduler, whose cells hold every layer.
     cells = max(0, hardware.usable_bytes - weight_bytes - working_bytes) // config.kv_bytes_per_token(kv_type)
     rates = efficiency(hardware.kind).rates(hardware, config.layers, found.weight_type)
     name = f"{found.name} in {found.weight_type} on {hardware.title}"
     error = max(own.median for own in held_out_errors(hardware.kind).values())
-    steps = StepModel(name, config, Cost.of_outline(found), kv_type, rates, error, cells)
+    steps = StepModel(name, config, Cost.of_outline(found), kv_type, rates, error, cells, DEFAULT_BATCH_SIZE)
 
     others = np.array(steps.size_of([(1, context - 1, 1)])) * (concurrency - 1)
     chunks = (steps.size_of([share]) for share in prompt_steps(prompt, DEFAULT_BATCH_SIZE))
@@ -184,7 +197,7 @@ def estimate(
         prompt_tokens=prompt,
         concurrency=concurrency,
         weight_bytes=weight_bytes,
-        cache_bytes=concurrency * request_bytes,
+        cache_bytes=concurrency * _request_cache_bytes(config, context, kv_type),
         working_bytes=working_bytes,
         prefill=Parts(*prefill.tolist()),
         decode=steps.parts(1, context - 1, concurrency),

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.backends.numba.backend import start_kernels
 from workbench.backends.numba.threads import thread_count
 from workbench.cost.roofs import kernel_arm
+from workbench.errors import whole_number
 from workbench.measure.turns import Arm
 from workbench.model.config import Config
 from workbench.model.rope import make_rope
@@ -22,6 +23,9 @@ class Ladder(NamedTuple):
 
 
 def matmul_ladder(rows: int, outputs: int, inputs: int, threads: int | None, seed: int) -> Ladder:
+    for name, size in {"rows": rows, "outputs": outputs, "inputs": inputs}.items():
+        whole_number(name, size, 1)
+    whole_number("seed", seed, 0)
     start_kernels([Type.F32, Type.Q8_0])
     from workbench.backends.numba import operations, packing, probes
 

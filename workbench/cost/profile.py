@@ -8,6 +8,7 @@ import numpy as np
 from workbench.cost.work import attention_work
 from workbench.engine.engine import Engine
 from workbench.engine.step import Step
+from workbench.errors import instance_of, whole_number
 from workbench.model.weights import Weights
 
 MATRICES = {"qkv": "Q, K, V", "attn_out": "attention output", "gate_up": "gate and up", "down": "down"}
@@ -34,7 +35,8 @@ def profile_step(engine: Engine, rows: int) -> dict[str, Part]:
     operations, and the trace's own time between them. A mixture has "experts" in place of "gate and up" and
     "down"; their bytes are those that rows which choose at random would read.
     """
-    config = engine.model.config
+    config = instance_of("The engine", engine, Engine, "a wb.Engine").model.config
+    rows = whole_number("rows", rows, 1, engine.context)
     renamed = {"gate and up": EXPERTS, "down": EXPERTS} if config.experts else {}
     parts = {renamed.get(name, name): Part() for name in PARTS}
     depth = engine.length()

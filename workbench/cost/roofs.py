@@ -10,6 +10,7 @@ from workbench.backends.factory import backend_for
 from workbench.backends.numba.backend import start_kernels
 from workbench.backends.numba.threads import run_with_threads, thread_count
 from workbench.cost.work import GIGA, Roofs
+from workbench.errors import whole_number
 from workbench.measure.turns import Arm, time_arms
 from workbench.results.format import Measurement
 
@@ -25,6 +26,7 @@ def kernel_arm(name: str, threads: int, amount: float, unit: str, work: Callable
 
 def measure_roofs(threads: int | None, repeats: int, device: str = "cpu") -> tuple[Roofs, list[Measurement]]:
     """A roof is the best sample: interference can only slow a run."""
+    whole_number("repeats", repeats, 1)
     if backend_for(device) == "torch":
         from workbench.backends.torch.devices import resolve_device
         from workbench.cost.torch_roofs import measure_torch_roofs

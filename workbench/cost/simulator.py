@@ -1,5 +1,6 @@
 """The real scheduler on a virtual clock: a step computes nothing, and takes the time that a cost model gives it."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,19 +13,28 @@ from workbench.cost.counting_cache import CountingCache
 from workbench.cost.estimate import Estimate
 from workbench.cost.step_model import StepModel
 from workbench.cost.work import GIGA
-from workbench.errors import WorkbenchError, real_number, whole_number
+from workbench.errors import WorkbenchError, real_number, truth_value, whole_number
 from workbench.serving.load import Report, Served, check_workload, served, settings
-from workbench.serving.policies import Plan, Policy
+from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.runner import Runner
 from workbench.serving.traffic import Call, Workload
 
+MOST_STEPS_AT_ONCE = 256
+
 
 class VirtualEngine(Runner):
-    """With `receives`, prompts come with their K and V from another machine, and only their last row costs time."""
+    """With `receives`, prompts come with their K and V from another machine, and only their last row costs time.
+
+    `arrivals` are the seconds at which requests will come. An engine that knows them takes many decode steps at once:
+    a built-in policy repeats its plan until a request comes or ends, or the cells run out.
+    """
 
     cache: CountingCache
 
-    def __init__(self, steps: StepModel, cells: int, receives: bool = False) -> None:
+    def __init__(
+        self, steps: StepModel, cells: int, receives: bool = False, arrivals: Sequence[float] | None = None
+    ) -> None:
+        self._arrivals = None if arrivals is None else [*arrivals, math.inf]
         self.cache = CountingCache(cells)
         self.context = cells
         self.vocab_size = steps.config.vocab_size
@@ -42,6 +52,28 @@ class VirtualEngine(Runner):
         self._now = max(self._now, second)
 
     def advance(self, plan: Plan, spare_rows: int) -> list[int]:
+        if self._arrivals and all(request.decoding for request, _ in reversed(plan)):
+            self._decode(plan, until=self._arrivals[bisect.bisect_right(self._arrivals, self._now)])
+        else:
+            self._step(plan)
+        return [rows for _, rows in plan]
+
+    def _decode(self, plan: Plan, until: float) -> None:
+        requests = [request for request, _ in plan]
+        to_first_end = min(request.limit - len(request.tokens) for request in requests)
+        most = min(to_first_end, self.cache.free // len(requests), MOST_STEPS_AT_ONCE)
+        depths = [len(request.prompt) + len(request.tokens) - 1 for request in requests]
+        ends = (self._now + self._steps.decode_seconds(depths, most).cumsum()).tolist()
+        del ends[bisect.bisect_left(ends, until) + 1 :]
+        tokens = [0] * len(ends)
+        for request in requests:
+            self.cache.append(request.seq, len(ends))
+            request.tokens += tokens
+            request.token_times += ends
+            request.finished = len(request.tokens) == request.limit
+        self._now = ends[-1]
+
+    def _step(self, plan: Plan) -> None:
         shares = []
         for request, rows in plan:
             pending = len(request.uncached)
@@ -56,8 +88,7 @@ class VirtualEngine(Runner):
                 request.uncached = [0]
                 request.tokens.append(0)
                 request.finished = len(request.tokens) == request.limit
-        self._now += self._steps.seconds_of(shares)
-        return [rows for _, rows in plan]
+        self._now += sum(self._steps.parts_of(self._steps.size_of(shares)))
 
 
 def _on_machines(
@@ -74,8 +105,10 @@ def _on_machines(
     """Requests are dealt out in turn. The machines never wait for each other, so each is simulated alone."""
     found: list[Any] = [None] * len(workload)
     for machine in range(min(machines, len(workload))):
-        own = replace(workload, calls=workload.calls[machine::machines])
-        found[machine::machines] = served(VirtualEngine(steps, cells, receives), own, policy, budget, **options)
+        own = replace(workload, calls=workload.calls[machine::machines], max_tokens=workload.asked)
+        is_built_in = isinstance(policy, str) or policy in POLICIES.values()
+        engine = VirtualEngine(steps, cells, receives, [call.second for call in own.calls] if is_built_in else None)
+        found[machine::machines] = served(engine, own, policy, budget, **options)
     return found
 
 
@@ -94,8 +127,10 @@ def _decoded_elsewhere(
         for place, (call, first) in enumerate(zip(workload.calls, firsts, strict=True))
         if call.answer_tokens > 1
     )
+    if not handed:
+        return list(firsts)
     calls = [Call(second, call.prompt_tokens + 1, call.answer_tokens - 1) for second, _, call in handed]
-    rest = Workload(calls, max_tokens=workload.max_tokens and workload.max_tokens - 1)
+    rest = Workload(calls, max_tokens=workload.asked - 1)
     whole = list(firsts)
     decoded = _on_machines(steps, cells, rest, machines, "chunked", cells, receives=True, preempt=preempt)
     for (_, place, _), own in zip(handed, decoded, strict=True):
@@ -108,7 +143,7 @@ def simulate(
     steps: StepModel | Estimate,
     workload: Workload,
     policy: str | Policy = "chunked",
-    budget: int = 64,
+    budget: int | None = None,
     *,
     cells: int | None = None,
     share_prefixes: bool = False,
@@ -119,19 +154,26 @@ def simulate(
 ) -> Report:
     """What `serve` would report. Each machine has `cells`: by default, as many as the engine or the device.
 
-    With `decode_machines`, so many of the `machines` only decode, and the rest only prefill. `link` is in GB/s.
+    The token budget defaults to `serve`'s for a fit, and to llama.cpp's 512 for an estimate.
+    With `decode_machines`, that many of the `machines` only decode, and the rest only prefill. `link` is in GB/s.
     """
     model = steps.steps if isinstance(steps, Estimate) else steps
     if not isinstance(model, StepModel):
         raise WorkbenchError(f"simulate takes what wb.calibrate or wb.estimate returns, not {steps!r:.40}.")
     if model.cells == 0:
-        raise WorkbenchError(f"There is no room for a cache with {model.name}. Take fewer bits, or a larger device.")
+        raise WorkbenchError(
+            f"There is no room for a cache with {model.name}. Take a device with more memory, or smaller weights."
+        )
+    budget = model.budget if budget is None else budget
     most = math.inf if isinstance(model, Fit) else model.cells or math.inf  # another engine could have more
     cells = whole_number(f"With {model.name}, cells", model.cells if cells is None else cells, 1, most)
     check_workload(workload, cells)
     whole_number("decode_machines", decode_machines, 0, whole_number("machines", machines, 1) - 1)
     bytes_a_second = GIGA * real_number("link", link, 1e-9)
-    options = {"share_prefixes": share_prefixes, "preempt": preempt}
+    options = {
+        "share_prefixes": truth_value("share_prefixes", share_prefixes),
+        "preempt": truth_value("preempt", preempt),
+    }
     if decode_machines:
         prompts = workload.asking(1)
         firsts = _on_machines(model, cells, prompts, machines - decode_machines, policy, budget, **options)

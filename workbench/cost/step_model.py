@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from workbench.cost.work import Cost
-from workbench.errors import whole_number
+from workbench.errors import WorkbenchError, whole_number
 from workbench.model.config import Config
+from workbench.serving.scheduler import DEFAULT_BUDGET
 
 Share = tuple[int, int, int]  # one sequence's part in a step: (rows, tokens in its cache, rows that get logits)
 
@@ -71,6 +75,7 @@ class StepModel:
     rates: Rates
     error: float = math.nan
     cells: int | None = None  # that the engine or the device has room for
+    budget: int = DEFAULT_BUDGET  # the token budget that a simulation has by default
 
     @cached_property
     def cell_bytes(self) -> int:
@@ -111,7 +116,18 @@ class StepModel:
 
     def seconds_of(self, shares: Iterable[Share]) -> float:
         """Any step: a (rows, depth, rows that get logits) for each of its sequences."""
-        return sum(self.parts_of(self.size_of(list(shares))))
+        return sum(self.parts_of(self.size_of(_checked(shares))))
+
+    def decode_seconds(self, depths: Sequence[int], steps: int) -> NDArray[np.float64]:
+        """The seconds of each of several decode steps in a row, by sequences that start at these depths."""
+        lengths = np.add.outer(np.arange(1, steps + 1), depths)
+        cells = sum(
+            (np.minimum(lengths, window) if window else lengths).sum(axis=1) * layers / self.config.layers
+            for window, layers in self._layers_by_window.items()
+        )
+        count = len(depths)
+        without_attention = sum(self.parts_of(StepSize(count, count, count, 0, 0)))
+        return without_attention + np.multiply(cells, self.parts_of(StepSize(count, count, count, 1, 1)).attention)
 
     def parts(self, rows: int = 1, depth: int = 0, sequences: int = 1) -> Parts:
         """Each sequence has so many rows after `depth` tokens, and logits for its last."""
@@ -126,6 +142,20 @@ class StepModel:
     def prefill_seconds(self, tokens: int, batch_size: int = 512, depth: int = 0) -> float:
         """A whole prompt, with logits for its last token."""
         return sum(self.seconds_of([share]) for share in prompt_steps(tokens, batch_size, depth))
+
+
+def _checked(shares: Iterable[Share]) -> list[Share]:
+    try:
+        return [
+            (
+                whole_number("rows", rows, 1),
+                whole_number("depth", depth, 0),
+                whole_number("logit rows", wanted, 0, rows),
+            )
+            for rows, depth, wanted in shares
+        ]
+    except (TypeError, ValueError):
+        raise WorkbenchError(f"A step is a list of (rows, depth, rows with logits), not {shares!r:.60}.") from None
 
 
 def prompt_steps(tokens: int, batch_size: int, depth: int = 0) -> list[Share]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from workbench.errors import instance_of, real_number, whole_number
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, FORMATS, Type, main_format
 from workbench.model.model import Model
@@ -46,6 +47,7 @@ class Cost:
 
     @classmethod
     def of(cls, model: Model) -> "Cost":
+        instance_of("The model", model, Model, "a model from wb.load()")
         return cls._of_sizes(model.config, lambda name, _: model.tensors[name].nbytes)
 
     @classmethod
@@ -55,11 +57,14 @@ class Cost:
 
     @classmethod
     def of_shape(cls, config: Config, bytes_per_weight: float) -> "Cost":
+        instance_of("config", config, Config, "a model's config")
+        real_number("bytes_per_weight", bytes_per_weight, 0)
         return cls._of_sizes(config, lambda _, weights: weights * bytes_per_weight)
 
     def layer_bytes_for(self, rows: float) -> float:
         """Each further row may choose experts that none has chosen yet. It is taken to choose at random."""
-        return self.layer_bytes + self.idle_bytes * (1 - (1 - self.used_share) ** (rows - 1))
+        count = rows if type(rows) is int and rows > 0 else real_number("rows", rows, 1)  # each simulated step asks
+        return self.layer_bytes + self.idle_bytes * (1 - (1 - self.used_share) ** (count - 1))
 
     @property
     def output_share(self) -> float:
@@ -112,4 +117,9 @@ def step_work(
 
 
 def predicted_seconds(config: Config, weight_type: str, rows: int, depth: int, roofs: Roofs) -> float:
+    instance_of("weight_type", weight_type, str, 'a name such as "q8_0"')
+    whole_number("rows", rows, 1)
+    whole_number("depth", depth, 0)
+    for name, roof in instance_of("roofs", roofs, Roofs, "a lab.Roofs")._asdict().items():
+        real_number(f"The roofs' {name}", roof, 1e-9)
     return sum(work.seconds(roofs) for work in step_work(config, weight_type, rows, depth).values())

@@ -32,7 +32,8 @@ from workbench.model.config import Config
 from workbench.model.formats import WEIGHT_TYPES
 from workbench.results.frames import predicted, speedup
 from workbench.results.statistics import ratio_text
-from workbench.serving.load import Targets, highest_rate, sweep_rates
+from workbench.serving.capacity import capacity, highest_rate, sweep_rates
+from workbench.serving.load import Targets
 from workbench.serving.policies import POLICIES
 from workbench.serving.trace_files import read_trace
 from workbench.serving.traffic import Workload
@@ -62,6 +63,7 @@ __all__ = [
     "Workload",
     "backend_for",
     "bucket",
+    "capacity",
     "charts",
     "check",
     "conditions",

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from workbench.engine.engine import Engine
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, instance_of
 from workbench.measure.engine_arms import GraphWatch, conditions
 from workbench.measure.machine import LoadWatch
 from workbench.results.format import Measurement
-from workbench.serving.load import Report, Targets, check_workload, served, settings
+from workbench.serving.load import Report, Targets, check_reports, check_targets, check_workload, served, settings
 from workbench.serving.policies import Policy
+from workbench.serving.scheduler import DEFAULT_BUDGET
 from workbench.serving.traffic import Workload
 
 TIMES = {"TTFT": "ttft", "TPOT": "tpot", "ITL": "itl", "latency": "latency"}
@@ -22,7 +23,7 @@ def serve(
     engine: Engine,
     workload: Workload,
     policy: str | Policy = "chunked",
-    budget: int = 64,
+    budget: int = DEFAULT_BUDGET,
     *,
     share_prefixes: bool = False,
     preempt: bool = False,
@@ -60,9 +61,11 @@ def _figures(report: Report, targets: Targets) -> Iterator[tuple[str, str, float
 def load_rows(reports: Iterable[Report], targets: Targets, arm: str = "") -> list[Measurement]:
     """A row for each figure of each rate. Reports with the same rate and settings become its rounds."""
     rows: dict[object, Measurement] = {}
-    for report in reports:
+    check_targets(targets)
+    instance_of("arm", arm, str, "text")
+    for report in check_reports(reports):
         rate = {"rate": float(f"{report.rate:.6g}")} if math.isfinite(report.rate) else {}
-        about = report.conditions | rate
+        about = report.conditions | rate | {"requests": len(report.requests)}
         name = arm or ("real" if report.origin == "measured" else "simulated")
         for metric, unit, value in _figures(report, targets):
             key = (metric, report.origin, *about.items())

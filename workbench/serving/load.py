@@ -1,6 +1,7 @@
 """Serve a workload, and judge it against latency targets. The engine may be real or simulated."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.engine.engine import Engine
-from workbench.errors import WorkbenchError, real_number
+from workbench.errors import WorkbenchError, instance_of, one_of, real_number
 from workbench.serving.policies import Policy
 from workbench.serving.request import Request, Timed
 from workbench.serving.runner import EngineRunner, Runner
 from workbench.serving.scheduler import Scheduler
 from workbench.serving.traffic import Workload
 
-MOST_HALVINGS = 8
+
+def exact(value: float) -> str:
+    """A number as it was typed: 1,125 or 99.9."""
+    return f"{float(f'{value:.9g}'):,.15g}"
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that a share with any miss is never shown as 100%."""
+    return f"{exact(math.floor(10_000 * share + 1e-9) / 100)}%"
 
 
 @dataclass(frozen=True)
@@ -48,12 +57,15 @@ class Targets:
     @property
     def text(self) -> str:
         names = {"ttft": "TTFT", "tpot": "TPOT", "latency": "latency"}
-        limits = [f"{names[name]} ≤ {float(f'{1000 * limit:.3g}'):,g} ms" for name, limit in self.limits.items()]
+        limits = [f"{names[name]} ≤ {exact(1000 * limit)} ms" for name, limit in self.limits.items()]
         return " and ".join(limits) or "no limit"
 
     def met_by(self, request: Timed) -> bool:
         """An answer of one token has no TPOT, and so cannot miss that limit."""
         return all((getattr(request, name) or 0) <= limit for name, limit in self.limits.items())
+
+    def reached_by(self, attainment: float) -> bool:
+        return attainment >= self.share - 1e-12  # as floats, 99.9 / 100 is more than 999 / 1000
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,14 +97,13 @@ class Report:
 
     def times(self, name: str) -> NDArray[np.float64]:
         """Each request's "ttft", "tpot" or "latency"; or with "itl" all their gaps, pooled."""
-        if name == "itl":
+        if one_of("The time", name, ("ttft", "tpot", "itl", "latency")) == "itl":
             return np.concatenate([np.diff(request.token_times) for request in self.requests])
-        if name not in ("ttft", "tpot", "latency"):
-            raise WorkbenchError(f"The times are ttft, tpot, itl and latency, not {name!r}.")
         return np.array([time for request in self.requests if (time := getattr(request, name)) is not None])
 
     def attainment(self, targets: Targets) -> float:
         """The share of requests that meet all the limits."""
+        check_targets(targets)
         return sum(map(targets.met_by, self.requests)) / len(self.requests)
 
     def goodput(self, targets: Targets) -> float:
@@ -100,7 +111,19 @@ class Report:
         return self.attainment(targets) * len(self.requests) / self.seconds
 
     def meets(self, targets: Targets) -> bool:
-        return self.attainment(targets) >= targets.share
+        """Whether this test met the targets. `capacity` says whether its rate would hold for a long run."""
+        attainment = self.attainment(targets)
+        return targets.reached_by(attainment)
+
+
+def check_targets(targets: Targets) -> None:
+    instance_of("The targets", targets, Targets, "a lab.Targets, such as lab.Targets(ttft=1.0)")
+
+
+def check_reports(reports: Iterable[Report] | Report) -> list[Report]:
+    """One report alone counts as a list of one."""
+    found = list(reports) if isinstance(reports, Iterable) else [reports]
+    return [instance_of("Each report", own, Report, "a result of lab.serve or lab.simulate") for own in found]
 
 
 def check_workload(workload: Workload, cells: int | None = None) -> None:
@@ -110,8 +133,8 @@ def check_workload(workload: Workload, cells: int | None = None) -> None:
         )
     if cells is not None and workload.longest > cells:
         raise WorkbenchError(
-            f"The longest request may need {workload.longest:,} cells, and there are {cells:,}. "
-            "Scale the workload's lengths down, or give it more cells."
+            f"The longest request may need {workload.longest:,} cells, of which {workload.asked:,} are for max_tokens, "
+            f"and there are {cells:,}. Scale the workload's lengths down, ask for fewer tokens, or give it more cells."
         )
 
 
@@ -142,51 +165,10 @@ def served(
         if not places:
             runner.skip_to(calls[arrived].second)
         while arrived < len(calls) and (call := calls[arrived]).second <= runner.clock():
-            lengths: dict[str, Any] = {"max_tokens": workload.asked(call), "answer_tokens": call.answer_tokens}
+            lengths: dict[str, Any] = {"max_tokens": workload.asked, "answer_tokens": call.answer_tokens}
             places[scheduler.submit(next(prompts), arrival=call.second, **lengths)] = arrived
             arrived += 1
         for request, _ in scheduler.step():
             if request.finished:
                 ended[places.pop(request)] = Served(request.arrival, np.array(request.token_times), request.preemptions)
     return [ended[place] for place in range(len(calls))]
-
-
-def sweep_rates(
-    serve: Callable[[Workload], Report], workload: Workload, targets: Targets, halvings: int = 4
-) -> list[Report]:
-    """Look for the highest rate that meets the targets. Returns a report for each rate that was tried, slowest first.
-
-    The highest is that at which the requests are served when all come at once: above it, only a short test would pass.
-    That is halved until a rate meets the targets. Then the gap to the one above is halved, on a logarithmic scale.
-    """
-    check_workload(workload)
-    workload.at_rate(1)  # it must have a rate
-    reports: dict[float, Report] = {}
-
-    def meets(rate: float) -> bool:
-        if rate not in reports:
-            reports[rate] = serve(workload.at_rate(rate))
-        return reports[rate].meets(targets)
-
-    most = float(f"{len(workload) / serve(workload.scaled(time=0)).seconds:.3g}")
-    low = most
-    while not meets(low) and low > most / 2**MOST_HALVINGS:
-        low /= 2
-    for share in (1 / 2, 1 / 4):  # whatever the targets, the curve gets its knee
-        meets(share * most)
-    if meets(low) and low < most:
-        high = 2 * low
-        for _ in range(halvings):
-            middle = float(f"{(low * high) ** 0.5:.3g}")
-            low, high = (middle, high) if meets(middle) else (low, middle)
-    return [reports[rate] for rate in sorted(reports)]
-
-
-def highest_rate(reports: Sequence[Report], targets: Targets) -> float | None:
-    """The highest rate that met the targets, as did all lower ones. None if the lowest did not."""
-    highest = None
-    for report in sorted(reports, key=lambda report: report.rate):
-        if not report.meets(targets):
-            break
-        highest = report.rate
-    return highest

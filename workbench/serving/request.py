@@ -107,4 +107,4 @@ class Request(Sequence, Timed):
     @property
     def _cells_to_come(self) -> int:
         """At most. The last token is never fed back."""
-        return len(self.prompt) + self.max_tokens - 1 - self._cached
+        return len(self.uncached) + self.params.max_tokens - 1 - len(self.tokens)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -159,7 +160,8 @@ class Scheduler:
         given = self._runner.advance(plan, spare_rows=min(self._budget, self._cache.free) - rows)
         now = self._runner.clock()
         for request, _ in plan:
-            request.token_times += [now] * (len(request.tokens) - len(request.token_times))
+            if new_tokens := len(request.tokens) - len(request.token_times):
+                request.token_times += [now] * new_tokens
             self._tell(request)
             if request in prefilling:
                 if prefilling[request] < WORTH_WAITING:  # for a longer prefix, the blocked request would be parked
@@ -177,7 +179,9 @@ class Scheduler:
     def _plan(self) -> tuple[Plan, int]:
         """The policy's plan and its rows, once there are cells for them."""
         while True:
-            plan, rows = self._checked(self._policy(list(self._running), self._budget))
+            plan = self._policy(list(self._running), self._budget)
+            plan = plan if self._policy in POLICIES.values() else self._checked(plan)
+            rows = sum(map(itemgetter(1), plan))
             if not self._preempting or rows <= self._cache.free or self._prefixes.evict_for(rows):
                 return plan, rows
             if len(self._running) == 1:
@@ -255,7 +259,8 @@ class Scheduler:
             self._prefixes.drop(seq)
         return seq
 
-    def _checked(self, plan: Any) -> tuple[Plan, int]:
+    def _checked(self, plan: Any) -> Plan:
+        """The plan of a user's policy, without its empty shares."""
         try:
             pairs = [(request, rows) for request, rows in plan if rows]
             named = {request for request, _ in pairs}
@@ -264,8 +269,8 @@ class Scheduler:
         if not pairs or len(named) < len(pairs) or not self._running.keys() >= named:
             raise WorkbenchError("A policy must give rows to at least one running request, and name each only once.")
         counts = [whole_number("A request's rows", rows, 1, len(request.uncached)) for request, rows in pairs]
-        total = whole_number("The rows that the policy hands out", sum(counts), 1, self._budget)
-        return [(request, rows) for (request, _), rows in zip(pairs, counts, strict=True)], total
+        whole_number("The rows that the policy hands out", sum(counts), 1, self._budget)
+        return [(request, rows) for (request, _), rows in zip(pairs, counts, strict=True)]
 
     def _leave(self, request: Request) -> None:
         self._cache.seq_rm(request.seq, 0, -1)

@@ -1,105 +1,140 @@
-"""Public request traces: Azure's CSV and Mooncake's JSON lines."""
+"""Read a request trace as a stream, and check that its content agrees with its time unit and block size."""
 
 import csv
-import json
+import heapq
+import itertools
 import os
-import re
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from operator import attrgetter
 
-from workbench.errors import WorkbenchError
-from workbench.files import read_text
+from workbench.errors import WorkbenchError, one_of, path_of, whole_number
+from workbench.files import announce, read_lines
+from workbench.serving.trace_formats import (
+    BURSTGPT,
+    FORMATS_TEXT,
+    MOONCAKE,
+    Reader,
+    TraceFormat,
+    csv_reader,
+    read_mooncake,
+)
 from workbench.serving.traffic import MOST_TOKENS, Call, Workload
 
-AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 MOONCAKE_BLOCK = 512  # tokens for each of a line's hash_ids
-FORMATS = (
-    "A trace is a CSV file whose header has TIMESTAMP, ContextTokens and GeneratedTokens, as Azure's; or JSON lines "
-    "with timestamp, input_length and output_length, as Mooncake's."
-)
+TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
+UNIX_TIMES = (1.4e9, 4e9)  # in seconds, the years 2014 to 2096
+HIGHEST_RATE = 1000  # requests a second. The public traces have 0.1 to 50.
+HIGHEST_RATE_WITH_FRACTIONS = 100  # for a trace in ms, whose times are usually whole
+FEWEST_FOR_A_RATE = 10
+MOST_TITLE_LINES = 100
+
+Lines = Iterator[tuple[int, str]]  # each with its number
 
 
-def _tokens(name: str, value: Any) -> int:
-    """A request has at least one token, whatever was logged. 1.000 is refused: it may mean a thousand."""
-    is_number = re.fullmatch(r"[0-9]+(\.0{1,2})?|[0-9](\.[0-9]+)?[eE]\+?0?[0-9]", str(value).strip())
-    if not is_number or not float(value).is_integer() or float(value) > MOST_TOKENS:
-        raise ValueError(f"{name} must be a whole number of tokens without separators, not {value!r:.40}")
-    return max(1, int(float(value)))
-
-
-def _second(text: str) -> float:
-    if not re.match(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", text):
-        raise ValueError(
-            f"the time must look like 2023-11-16 18:15:46.68, not {text!r:.40}. A spreadsheet rewrites times and "
-            "drops their seconds, so use the file as it was published"
-        )
-    time = datetime.fromisoformat(text)
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-
-
-def _azure_reader(header: str) -> Callable[[str], Call] | None:
-    """For the lines under this header, if it is one."""
-    for delimiter in ",;\t":
-        names = [name.strip().lower() for name in _cells(header, delimiter)]
-        if all(names.count(name) == 1 for name in AZURE_COLUMNS):
-            break
-    else:
-        return None
-
-    def read(line: str) -> Call:
-        cells = _cells(line, delimiter)
-        if any(cells[len(names) :]) or len(cells) <= max(map(names.index, AZURE_COLUMNS)):
-            raise ValueError(f"it has {len(cells)} columns, and the header {len(names)}")
-        time, prompt, answer = (cells[names.index(name)] for name in AZURE_COLUMNS)
-        return Call(_second(time.strip()), _tokens("ContextTokens", prompt), _tokens("GeneratedTokens", answer))
-
-    return read
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-
-def _mooncake_call(line: str) -> Call:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not one whole JSON object ({error.msg}). Give each request one line") from None
-    if not isinstance(record, dict) or not record.keys() >= {"timestamp", "input_length", "output_length"}:
-        raise ValueError("it needs timestamp, input_length and output_length")
-    time = record["timestamp"]
-    blocks = record.get("hash_ids") or []
-    if type(time) not in (int, float) or not 0 <= time < 1e15:
-        raise ValueError(f"timestamp must be a number of milliseconds, not {time!r:.40}")
-    if not isinstance(blocks, list) or not all(type(block) is int for block in blocks):
-        raise ValueError(f"hash_ids must be a list of whole numbers, not {blocks!r:.40}")
-    prompt, answer = (_tokens(name, record[name]) for name in ("input_length", "output_length"))
-    return Call(time / 1000, prompt, answer, tuple(blocks))
-
-
-def _calls(path: str) -> Iterator[Call]:
-    """Empty lines are passed over, and so is what stands above a header."""
-    read: Callable[[str], Call] | None = None
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+def _format(path: str, lines: Lines) -> tuple[TraceFormat, Reader, Lines]:
+    """Pass over a title, and read the header. Also returns the lines that hold requests."""
+    first = ""
+    for number, line in itertools.islice(lines, MOST_TITLE_LINES):
+        if line.lstrip().startswith("{"):
+            return MOONCAKE, read_mooncake, itertools.chain([(number, line)], lines)
         try:
-            if not line.strip(',;\t "'):
-                continue
-            if read is None and line.lstrip().startswith("{"):
-                read = _mooncake_call
-            if read is None:
-                read = _azure_reader(line)
-            else:
-                yield read(line)
+            if found := csv_reader(line):
+                return *found, lines
+        except (ValueError, csv.Error) as error:
+            raise WorkbenchError(f"{path}, line {number:,}: {error}.") from None
+        first = first or line
+    problem = f"has no known header, and starts with {first!r:.120}" if first else "has no requests"
+    raise WorkbenchError(f"{path} {problem}. {FORMATS_TEXT}.")
+
+
+def _check_blocks(call: Call, block_tokens: int) -> None:
+    """A last block that is not full may have an id or not."""
+
+    def fits(size: int) -> bool:
+        return call.prompt_tokens // size <= len(call.blocks) <= -(-call.prompt_tokens // size)
+
+    if call.blocks and not fits(block_tokens):
+        example = next((f", perhaps {2**power}" for power in range(24) if fits(2**power)), "")
+        raise ValueError(
+            f"a prompt of {call.prompt_tokens:,} tokens cannot have {len(call.blocks):,} hash_ids if each stands for "
+            f"{block_tokens:,} tokens. Give the trace's block size with --block-tokens (in Python, block_tokens=)"
+            f"{example}"
+        )
+
+
+def _calls(path: str, form: TraceFormat, read: Reader, lines: Lines, block_tokens: int) -> Iterator[Call]:
+    """A request has at least one token in and one out, whatever was logged. BurstGPT's failed ones are left out."""
+    for number, line in lines:
+        try:
+            call = read(line)
+            _check_blocks(call, block_tokens)
         except (ValueError, csv.Error, RecursionError) as error:
             raise WorkbenchError(f"{path}, line {number:,}: {error}.") from None
+        if call.answer_tokens or form is not BURSTGPT:
+            yield Call(call.second, max(1, call.prompt_tokens), max(1, call.answer_tokens), call.blocks)
 
 
-def read_trace(path: str | os.PathLike[str]) -> Workload:
-    """Its requests in order of arrival, the first at second 0."""
-    calls = sorted(_calls(os.fspath(path)), key=lambda call: call.second)
+def _earliest(path: str, calls: Iterable[Call], count: int | None) -> list[Call]:
+    """In order of arrival. If the file starts in that order, the rest of it is not read."""
+    calls = iter(calls)
+    start = list(itertools.islice(calls, count and count + 1))
+    in_order = sorted(start, key=attrgetter("second"))
+    if count is None or len(start) <= count or start == in_order:
+        return in_order[:count]
+    announce(f"{path} is not in order of time, so all of it is searched for the first {count:,} requests.")
+    return heapq.nsmallest(count, itertools.chain(start, calls), key=attrgetter("second"))
+
+
+def _against_unit(form: TraceFormat, unit: str, times: Sequence[float]) -> str | None:
+    """What speaks against the format's usual unit, if anything."""
+    for other, in_a_second in TIME_UNITS.items():
+        if UNIX_TIMES[0] <= times[0] / in_a_second <= UNIX_TIMES[1]:
+            return None if other == unit else f"{times[0]:.0f} looks like a Unix time in {other}"
+    if times[-1] == times[0]:
+        return None
+    rate = (len(times) - 1) * TIME_UNITS[unit] / (times[-1] - times[0])
+    if unit == "ms" and rate > HIGHEST_RATE_WITH_FRACTIONS and not all(time.is_integer() for time in times):
+        return f"they have fractions, and {rate:,.0f} requests would arrive each second"
+    if len(times) >= FEWEST_FOR_A_RATE and unit == "ms" and rate > HIGHEST_RATE:
+        return f"{rate:,.0f} requests would arrive each second"
+    if len(times) >= FEWEST_FOR_A_RATE and 1 / rate > form.longest_mean_gap:
+        return f"a request would arrive only every {1 / rate:,.0f} s"
+    return None
+
+
+def _units_in_a_second(path: str, form: TraceFormat, given: str | None, times: Sequence[float]) -> int:
+    if form.time_unit is None:
+        if given:
+            raise WorkbenchError(f"The times in {path} are dates. Leave out --time-unit (in Python, time_unit=).")
+        return 1
+    if not given and (reason := _against_unit(form, form.time_unit, times)):
+        raise WorkbenchError(
+            f"{path}: {form.name}'s times are in {form.time_unit}, but these seem not to be: {reason}. "
+            f"Give their unit with --time-unit (in Python, time_unit=): {', '.join(TIME_UNITS)}."
+        )
+    return TIME_UNITS[given or form.time_unit]
+
+
+def read_trace(
+    path: str | os.PathLike[str],
+    requests: int | None = None,
+    *,
+    time_unit: str | None = None,
+    block_tokens: int = MOONCAKE_BLOCK,
+) -> Workload:
+    """The trace's first `requests`, or all of them, in order of arrival. The first arrives at second 0."""
+    name = str(path_of("A trace", path))
+    count = None if requests is None else whole_number("requests", requests, 1, 2**62)
+    unit = None if time_unit is None else one_of("time_unit", time_unit, TIME_UNITS)
+    block_tokens = whole_number("The block size", block_tokens, 1, MOST_TOKENS)
+    with closing(read_lines(name)) as text:
+        filled = ((number, line) for number, line in enumerate(text, 1) if line.strip(',;\t "'))
+        form, read, lines = _format(name, filled)
+        calls = _earliest(name, _calls(name, form, read, lines, block_tokens), count)
     if not calls:
-        raise WorkbenchError(f"{path} has no requests. {FORMATS}")
+        raise WorkbenchError(f"{name} has no requests under its header.")
+    in_a_second = _units_in_a_second(name, form, unit, [call.second for call in calls])
     start = calls[0].second
-    block_tokens = MOONCAKE_BLOCK if any(call.blocks for call in calls) else 0
-    return Workload([call._replace(second=call.second - start) for call in calls], block_tokens)
+    calls = [call._replace(second=(call.second - start) / in_a_second) for call in calls]
+    return Workload(calls, block_tokens if any(call.blocks for call in calls) else 0)

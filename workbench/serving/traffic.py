@@ -1,8 +1,9 @@
 """Workloads for load tests: when requests come, how long they are, and which prefixes they share."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -23,13 +24,40 @@ class Call(NamedTuple):
     blocks: tuple[int, ...] = ()
 
 
+class Recipe(NamedTuple):
+    """The arguments that a random workload was drawn with, and the factor on its lengths since."""
+
+    prompt_tokens: int
+    answer_tokens: int
+    burstiness: float
+    prefix_tokens: int
+    prefixes: int
+    seed: int
+    length: float = 1.0
+
+
 @dataclass(frozen=True, repr=False)
 class Workload:
-    """Calls in order of arrival. Each asks for `max_tokens`, or without it for just the answer that it will get."""
+    """Calls in order of arrival. No client knows how long its answer will be, so all ask for the same `max_tokens`.
+
+    Without `max_tokens`, they ask for the length of the workload's longest answer.
+    """
 
     calls: Sequence[Call]
     block_tokens: int = 0
     max_tokens: int | None = None
+    recipe: Recipe | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        calls = self.calls
+        if not isinstance(calls, Sequence) or not calls or not all(isinstance(call, Call) for call in calls):
+            raise WorkbenchError(
+                f"A workload needs at least one request, and {calls!r:.40} is no list of requests. "
+                "Make one with lab.Workload.random or lab.read_trace."
+            )
+        whole_number("block_tokens", self.block_tokens, 0)
+        if self.max_tokens is not None:
+            whole_number("max_tokens", self.max_tokens, 1)
 
     @classmethod
     def random(
@@ -65,7 +93,8 @@ class Workload:
             Call(second, prefix + prompt, answer, (block,) if prefix else ())
             for second, prompt, answer, block in zip(seconds, prompts, answers, shared, strict=True)
         ]
-        return cls(calls, prefix).at_rate(rate)
+        recipe = Recipe(prompt_tokens, answer_tokens, burstiness, prefix, prefixes, seed)
+        return cls(calls, prefix, recipe=recipe).at_rate(rate)
 
     def __len__(self) -> int:
         return len(self.calls)
@@ -83,16 +112,27 @@ class Workload:
         span = self.calls[-1].second - self.calls[0].second
         return (len(self) - 1) / span if span else math.inf
 
+    @functools.cached_property
+    def asked(self) -> int:
+        """The `max_tokens` of every request."""
+        return self.max_tokens or max(call.answer_tokens for call in self.calls)
+
     @property
     def longest(self) -> int:
         """The most cells that one request may need."""
-        return max(call.prompt_tokens + self.asked(call) - 1 for call in self.calls)
-
-    def asked(self, call: Call) -> int:
-        return self.max_tokens or call.answer_tokens
+        return max(call.prompt_tokens for call in self.calls) + self.asked - 1
 
     def first(self, requests: int) -> Self:
         return replace(self, calls=self.calls[: whole_number("requests", requests, 1)])
+
+    def extended(self, requests: int) -> Self:
+        """The same kind of traffic with at least this many requests. Only a random workload can grow."""
+        if requests <= len(self) or self.recipe is None:
+            return self
+        arguments = self.recipe._asdict()
+        length = arguments.pop("length")
+        drawn = self.random(requests, **arguments).scaled(length=length)
+        return drawn.asking(self.max_tokens) if self.max_tokens else drawn
 
     def at_rate(self, rate: float) -> Self:
         """The same pattern of arrivals, faster or slower."""
@@ -110,16 +150,20 @@ class Workload:
 
         calls = [Call(c.second * time, sized(c.prompt_tokens), sized(c.answer_tokens), c.blocks) for c in self.calls]
         max_tokens = self.max_tokens and sized(self.max_tokens)
-        return replace(self, calls=calls, block_tokens=sized(self.block_tokens), max_tokens=max_tokens)
+        recipe = self.recipe and self.recipe._replace(length=self.recipe.length * length)
+        return replace(self, calls=calls, block_tokens=sized(self.block_tokens), max_tokens=max_tokens, recipe=recipe)
 
     def asking(self, max_tokens: int) -> Self:
-        """As real clients do, all ask for the same `max_tokens`. Longer answers are cut there."""
+        """With this `max_tokens` in every request. Longer answers are cut there."""
         most = whole_number("max_tokens", max_tokens, 1, MOST_TOKENS)
         calls = [call._replace(answer_tokens=min(call.answer_tokens, most)) for call in self.calls]
         return replace(self, calls=calls, max_tokens=most)
 
     def prompts(self, vocab_size: int) -> Iterator[list[int]]:
         """Meaningless tokens for each call, made only when they are needed."""
+        return self._prompts(whole_number("vocab_size", vocab_size, 1, 2**31))
+
+    def _prompts(self, vocab_size: int) -> Iterator[list[int]]:
         longest = max(ID_DIGITS, *(call.prompt_tokens for call in self.calls))
         filler = np.random.default_rng(0).integers(vocab_size, size=longest).tolist()
         numbers: dict[object, int] = {}  # of shared blocks. Those of a call's own text come after them.

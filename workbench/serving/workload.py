@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.engine.engine import Engine
+from workbench.errors import WorkbenchError, instance_of, real_number
 from workbench.serving.policies import Policy
 from workbench.serving.request import Request
 from workbench.serving.scheduler import Scheduler
@@ -51,6 +52,12 @@ class Trace:
 def play(
     engine: Engine, arrivals: Sequence[Arrival], policy: str | Policy, budget: int, share_prefixes: bool = False
 ) -> Trace:
+    instance_of("The engine", engine, Engine, "a wb.Engine")
+    if not isinstance(arrivals, Sequence) or not arrivals or not all(isinstance(own, Arrival) for own in arrivals):
+        raise WorkbenchError(f"play takes a list of at least one lab.Arrival, not {arrivals!r:.60}.")
+    seconds = [real_number("An arrival's second", arrival.second, 0) for arrival in arrivals]
+    if seconds != sorted(seconds):
+        raise WorkbenchError("The arrivals must be in order of their seconds. Sort them.")
     engine.reset()
     scheduler = Scheduler(engine, policy, budget, share_prefixes=share_prefixes)
     trace = Trace(arrivals)

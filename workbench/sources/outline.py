@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,6 +101,12 @@ def _of_repo(name: str, wanted: str) -> Outline:
         raise WorkbenchError(f"{label} is no whole GGUF file: it ends inside its header. Name another file.") from None
 
 
+def _shape_named(name: str) -> str:
+    """Capitals and separators do not count: "Llama3 8B" is "llama-3-8b"."""
+    typed, *known = (re.sub(r"[\s_-]", "", own.lower()) for own in (name, *ALL_SHAPES))
+    return one_of("The shape", dict(zip(known, ALL_SHAPES, strict=True)).get(typed, name), ALL_SHAPES)
+
+
 def _as_it_is(source: Source | Model | Config) -> Outline:
     if isinstance(source, Model):
         return Outline(source.name, source.config, source.weight_type, {n: t.kind for n, t in source.tensors.items()})
@@ -112,7 +119,7 @@ def _as_it_is(source: Source | Model | Config) -> Outline:
         if is_hub_id(repo):
             return _of_repo(repo, wanted)
         if source.startswith(SYNTH) or not (os.path.dirname(path) or path.lower().endswith((".gguf", ".json"))):
-            shape = one_of("The shape", source.removeprefix(SYNTH), ALL_SHAPES)
+            shape = _shape_named(source.removeprefix(SYNTH))
             return _of_config(shape, ALL_SHAPES[shape])
     return _of_path(path_of("A model", source))
 
