@@ -46,7 +46,7 @@ def test_single_runs_get_a_ratio_and_no_verdict_and_bad_files_are_named(tmp_path
         ("_c/results", "a, batch_size=8", "noise unknown", ""),
     ]
     page = (tmp_path / "comparison/index.html").read_text()
-    assert "<script>" not in page and "exceed the noise" not in page and "noise unknown" in page
+    assert "<script>" not in page and "exceed the noise" not in page and "<td>2.02×</td>" in page
     assert [float(r["ratio"]) for r in rows[2:]] == [11.25 / 10, 102 / 50.5, 1, 25 / 50.5]
     assert not any(r["ratio_low"] for r in rows)
 

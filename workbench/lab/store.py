@@ -129,7 +129,8 @@ class Store:
         self.results.machine = describe_machine() | {"load": self.results.machine["load"]}
         self.results.charts = [kept.chart for kept in self._charts.values()]
         start = json_start(self.results)
-        appendable, self._appendable = self._appendable, None  # if this write fails, the next one writes everything
+        appendable = self._appendable
+        self._appendable = None  # if this write fails, the next one writes everything
         with locked_file(self._json, WAIT_SECONDS):
             touched = any(self._stamp(name) != stamp for name, stamp in self._written.items())
             if touched or self._keep_earlier or not self._written:

@@ -168,7 +168,9 @@ def needs_rerun(runs: Sequence[Run]) -> bool:
         if entry.verdict == DISTURBED:
             unsettled.append(len(entry.rows) == 1)  # it gets a second chance
         elif entry.verdict == NOISE_UNKNOWN and entry.lacks_only_runs:
-            return True
+            if len(entry.rows) == 1:
+                return True
+            unsettled.append(True)  # its other runs were disturbed
         elif (found := entry.difference) and entry.verdict == WITHIN_NOISE:
             unsettled.append(max(math.log(found.high), -math.log(found.low)) > WORTH_FINDING)
         elif found:

@@ -36,7 +36,9 @@ def _grid_chart(subject: str, entries: list[Entry]) -> Figure:
     best, others = comparison.against_best(entries)
     rivals = [points[entry.run.label] for entry in others if entry.verdict not in (HIGHER, LOWER)]
     winner = points[best.run.label]
-    figure = grid_chart(list(points.values()), winner, finding(subject, list(points.values()), winner, rivals))
+    single_runs = all(len(entry.rows) == 1 for entry in entries)
+    title = finding(subject, list(points.values()), winner, rivals, single_runs)
+    figure = grid_chart(list(points.values()), winner, title)
     if len(best.quiet_rows or best.rows) > 1:
         figure.samples_are = "runs"  # type: ignore[attr-defined]
     style.caption(figure, " and ".join(dict.fromkeys(machine_text(entry.run.results.machine) for entry in entries)))
@@ -81,12 +83,14 @@ def write_comparison(runs: Sequence[Run], problems: Sequence[str], folder: Path)
     if any(e.verdict == NOISE_UNKNOWN and e.lacks_only_runs and comparison.is_timing(e.row) for e in entries):
         warnings.append(
             "Noise unknown: a single run does not show how far a machine drifts from one run to the next. "
-            "`workbench sweep` runs each point again to find out, unless --passes is 1."
+            "A sweep with two or more passes measures that."
         )
     if disturbed := dict.fromkeys(entry.run.label for entry in entries if not entry.quiet_rows):
         warnings.append(f"Disturbed: other programs took CPU time during {'; '.join(disturbed)}.")
-    template = TEMPLATES.get_template("comparison.html")
-    write_text(folder / "index.html", template.render(runs=runs, problems=[*problems, *warnings], shown=charts))
+    page = TEMPLATES.get_template("comparison.html").render(
+        runs=runs, problems=[*problems, *warnings], shown=charts, entries=[entry for entry in entries if entry.baseline]
+    )
+    write_text(folder / "index.html", page)
     return Comparison(entries, findings, warnings)
 
 

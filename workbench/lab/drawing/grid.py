@@ -33,8 +33,10 @@ def _value(point: GridPoint) -> str:
     return f"{number(point.row.median)} {point.row.unit}".rstrip()
 
 
-def finding(subject: str, points: Sequence[GridPoint], best: GridPoint, rivals: Sequence[GridPoint]) -> str:
-    """`rivals` are the points that the best cannot be told from."""
+def finding(
+    subject: str, points: Sequence[GridPoint], best: GridPoint, rivals: Sequence[GridPoint], single_runs: bool = False
+) -> str:
+    """`rivals` are the points that the best cannot be told from. With `single_runs`, that is for lack of reruns."""
     value = _value(best)
     if not is_timing(best.row):  # which way is better is the reader's to know
         highest = max(points, key=lambda point: point.row.median)
@@ -46,7 +48,9 @@ def finding(subject: str, points: Sequence[GridPoint], best: GridPoint, rivals: 
     others = (
         " or ".join(rival.label for rival in rivals) if len(rivals) <= MOST_NAMED_RIVALS else f"{len(rivals)} others"
     )
-    cause = " in a disturbed run" if any(point.row.disturbed for point in (best, *rivals)) else ""
+    cause = " with one run of each," if single_runs else ""
+    if any(point.row.disturbed for point in (best, *rivals)):
+        cause = " in a disturbed run"
     return f"{subject}: the best is {best.label} ({value}), but{cause} it cannot be told from {others}"
 
 
