@@ -42,6 +42,11 @@ def with_slow_spells(random):
     return random.normal(0, 0.06) + 0.4 * (random.random() < 1 / 7)
 
 
+def restless(random):
+    """Runs often differ by 40%."""
+    return random.normal(0, 0.2)
+
+
 def verdict(random, factor, drift, passes):
     def results(factor):
         samples = factor * np.exp(drift(random) + random.normal(0, 0.05, 3))
@@ -55,7 +60,9 @@ def verdict(random, factor, drift, passes):
     return entry.verdict
 
 
-@pytest.mark.parametrize(("drift", "passes", "power"), [(quiet, 7, 0.95), (with_slow_spells, 7, 0.7)])
+@pytest.mark.parametrize(
+    ("drift", "passes", "power"), [(quiet, 7, 0.95), (with_slow_spells, 7, 0.7), (restless, 7, 0.35)]
+)
 def test_at_most_one_in_twenty_is_a_false_claim_and_30_percent_is_found(drift, passes, power):
     random = np.random.default_rng(0)
     assert np.mean([verdict(random, 1, drift, passes) != "within noise" for _ in range(300)]) <= 0.05
@@ -72,7 +79,7 @@ def test_between_runs_that_drift_the_interval_is_scipys():
     ours, theirs = [1.0, 1.4, 1.2], [2.0, 2.9]
     found = difference([row([value]) for value in ours], [row([value]) for value in theirs])
     assert (found.low, found.high) == pytest.approx(
-        np.exp(stats.ttest_ind(np.log(ours), np.log(theirs)).confidence_interval())
+        np.exp(stats.ttest_ind(np.log(ours), np.log(theirs)).confidence_interval(0.98))
     )
 
 

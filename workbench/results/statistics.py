@@ -19,10 +19,10 @@ RATIO_UNIT = "×"
 DISTURBED = "Disturbed: other programs were using the CPU, so close them and run this again for timings you can trust."
 INCONCLUSIVE = "Inconclusive: the difference is within this run's noise, so raise repeats and run it again."
 CONFIDENCE = 0.95
-# A sweep looks at its interval again after every pass, and a few runs may agree by chance. So the interval between runs
-# is never narrower than so many standard errors, nor than a standard deviation of LEAST_DRIFT would make it.
-LEAST_ERRORS = 2.5
-LEAST_DRIFT = 0.07
+# A sweep looks at its interval again after every pass. With this level for each look, it errs in one case of twenty.
+CONFIDENCE_OF_A_LOOK = 0.98
+# A few runs may agree by chance. So a t value times their deviation counts as at least this: 2.5 deviations of 7%.
+LEAST_SPREAD = 0.175
 
 
 def ratio(row: Measurement, baseline: Measurement) -> Measurement:
@@ -116,7 +116,7 @@ def difference(runs: Sequence[Measurement], baselines: Sequence[Measurement]) ->
     medians = [np.log([row.median for row in side]) for side in (runs, baselines)]
     freedom = len(runs) + len(baselines) - 2
     drift = math.sqrt(sum(len(side) * side.var() for side in medians) / freedom)
-    spread = max(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * drift, LEAST_ERRORS * max(drift, LEAST_DRIFT))
+    spread = max(stats.t.ppf((1 + CONFIDENCE_OF_A_LOOK) / 2, freedom) * drift, LEAST_SPREAD)
     margin = spread * math.sqrt(1 / len(runs) + 1 / len(baselines))
     centre = medians[0].mean() - medians[1].mean()
     middle, low, high = np.exp([centre, centre - margin, centre + margin]).tolist()
