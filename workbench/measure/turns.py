@@ -57,12 +57,10 @@ class Arm:
     observed: Callable[[], dict[str, Any]] = dict  # conditions that are known only after the runs
 
     def __post_init__(self) -> None:
-        if not all(map(callable, (self.run, self.before, self.warm_up or _nothing))):
+        if not callable(self.run) or not callable(self.before):
             raise WorkbenchError(f"The arm {self.name} needs a function. Write f, or lambda: f(x), and not f(x).")
         if self.warm_up is not None and not callable(self.warm_up):
             raise WorkbenchError(f"warm_up must be a function, not {self.warm_up!r:.60}.")
-        instance_of("conditions", self.conditions, dict, "a dict")
-        real_number("warm_up_share", self.warm_up_share, 1e-300)
         real_number("amount", self.amount, 1e-300)
         real_number("warm_up_share", self.warm_up_share, 1e-300)
         instance_of("conditions", self.conditions, dict, "a dict, such as {'threads': 2}")

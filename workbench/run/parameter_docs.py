@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from tabulate import tabulate
+
 from workbench.run.notebooks import all_lessons, defaults, parameter_cells
 
 HEAD = """# Lesson parameters
@@ -18,22 +20,21 @@ def meanings(path: Path) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) = .*?  # (.*)$", source, re.MULTILINE))
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Path) -> dict[str, list[str]]:
+    """By parameter: its line of a table."""
     said = meanings(path)
-    return [f"| `{name}` | `{value!r}` | {said.get(name, '')} |" for name, value in defaults(path).items()]
+    return {name: [f"`{name}`", f"`{value!r}`", said.get(name, "")] for name, value in defaults(path).items()}
 
 
 def page() -> str:
     lines = {path.stem: _lines(path) for path in all_lessons()}
     first = next(iter(lines.values()))
-    common = [
-        line for line in first if all(any(line.split()[1] == o.split()[1] for o in own) for own in lines.values())
-    ]
+    common = [line for name, line in first.items() if all(name in own for own in lines.values())]
     sections = {"Every lesson": common} | {
-        name: [line for line in own if line not in common] for name, own in lines.items()
+        lesson: [line for line in own.values() if line not in common] for lesson, own in lines.items()
     }
     tables = (
-        "\n".join([f"## {name}", "", "| Name | Default | Meaning |", "|---|---|---|", *own])
+        f"## {name}\n\n" + tabulate(own, ["Name", "Default", "Meaning"], "github", disable_numparse=True)
         for name, own in sections.items()
         if own
     )
