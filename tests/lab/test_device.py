@@ -24,11 +24,13 @@ def test_a_gpu_gets_torch_and_the_cpu_numba(monkeypatch):
     assert list(map(lab.backend_for, ["auto", "cuda:0", "cpu"])) == ["torch", "torch", "numba"]
 
 
+@pytest.mark.slow
 def test_without_a_card_auto_does_not_wait_for_torch():
     code = "import sys; from workbench import lab; print(lab.backend_for('auto'), 'torch' in sys.modules)"
     assert python("-c", code, PATH="").stdout.split() == ["numba", "False"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lesson", ["11", "12", "13"])
 def test_a_serving_lesson_runs_on_torch_in_half_precision(lesson, tmp_path, monkeypatch):
     monkeypatch.setitem(backend.PRECISION, "cpu", backend.torch.float16)
@@ -39,6 +41,7 @@ def test_a_serving_lesson_runs_on_torch_in_half_precision(lesson, tmp_path, monk
     assert results.takeaway
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lesson", ["2", "4", "5"])
 def test_only_a_gpus_figure_is_called_a_result_of_phase_2_or_4(lesson, tmp_path, monkeypatch):
     results = run_cells(lesson, output_dir=tmp_path / "cpu", device="cpu")["run"].store.results
