@@ -71,7 +71,7 @@ def test_a_test_that_never_fills_the_batch_gives_no_rate():
     assert lab.highest_rate(lab.sweep_rates(roomy, lab.Workload.random(100), targets), targets) is None
 
 
-@pytest.mark.parametrize(("requests", "has_rate"), [(10, False), (300, True)])
+@pytest.mark.parametrize(("requests", "has_rate"), [(10, False), (50, False), (300, True)])
 def test_a_real_engine_gets_only_the_requests_that_it_was_given(requests, has_rate):
     targets = lab.Targets(ttft=0.5)
     found = lab.capacity(

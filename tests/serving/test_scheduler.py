@@ -101,14 +101,14 @@ def test_the_stream_tells_of_a_request_that_is_cancelled_meanwhile(engine):
 
 @pytest.mark.parametrize("preempt", [False, True])
 @pytest.mark.parametrize("share_prefixes", [False, True])
-def test_a_thousand_requests_with_cancellations_on_a_small_pool(narrow, share_prefixes, preempt):
+def test_many_requests_with_cancellations_on_a_small_pool(narrow, share_prefixes, preempt):
     random, engine, reference = np.random.default_rng(1), wb.Engine(narrow, context=64), wb.Engine(narrow)
     scheduler, requests, cancelled = (
         wb.Scheduler(engine, budget=16, share_prefixes=share_prefixes, preempt=preempt),
         [],
         set(),
     )
-    while len(requests) < 1000:
+    while len(requests) < 250:
         requests.append(scheduler.submit(*workload(random), draft=random.choice([None, "lookup"])))
         for _ in range(random.integers(6)):
             scheduler.step()

@@ -11,7 +11,7 @@ from workbench.serving.trace_files import TIME_UNITS
 
 REQUESTS_HELP = (
     "in each test. A simulated search takes at least 5000, and a real one by default as many as --seconds allow. "
-    "With --rates or --time-scale, the default is 50; simulated, 5000 or a whole trace"
+    "With --rates or --time-scale, the default is 100; simulated, 5000 or a whole trace"
 )
 
 
@@ -50,7 +50,7 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
         group.add_argument(name, type=float, metavar="MS")
     group.add_argument("--share", type=float, default=90, metavar="PERCENT", help="that must meet them (default: 90)")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--seconds", type=float, metavar="S", help="after which the search starts no further test (default: 300)")
+    add("--seconds", type=float, metavar="S", help="after which the search starts no further test (default: 600)")
     add("--rates", type=_rates, metavar="A,B", help="requests a second (default: search for the highest)")
     add("--time-scale", type=float, metavar="F", help="play a trace once, with its arrival times multiplied")
 

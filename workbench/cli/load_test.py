@@ -27,14 +27,14 @@ from workbench.model.formats import DEFAULT_KV_TYPE
 from workbench.outputs import check_inputs_are_safe, locked_file
 from workbench.serving.capacity import DEFAULT_SECONDS, LONG_RUN, Capacity, Server, sweep_rates
 from workbench.serving.load import Report, Targets, check_workload, exact, percent
-from workbench.serving.steady_state import judge
+from workbench.serving.steady_state import FEWEST_TO_BE_SURE, judge
 from workbench.serving.trace_files import read_trace
 from workbench.serving.traffic import Workload
 from workbench.sources.load import load
 
 RANDOM_FLAGS = ("prompt_tokens", "answer_tokens", "burstiness", "prefix_tokens", "prefixes", "seed")
 TRACE_FLAGS = ("time_unit", "block_tokens")
-REAL_REQUESTS = 50  # at rates that the user names
+REAL_REQUESTS = FEWEST_TO_BE_SURE  # at rates that the user names
 WHOLE_TRACE = 1_000_000  # the most requests that a simulation plays unless it is asked for more
 USUAL_REQUESTS_AT_ONCE = 16
 COLUMNS = ("TTFT, median", "TTFT, p90", "TPOT, median", "TPOT, p90", "throughput", "goodput")

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from workbench.errors import WorkbenchError, instance_of, real_number, whole_number
 from workbench.serving.load import Report, Targets, check_reports, check_targets, check_workload
-from workbench.serving.steady_state import Judgement, judge
+from workbench.serving.steady_state import FEWEST_TO_BE_SURE, Judgement, judge
 from workbench.serving.traffic import MOST_REQUESTS, Workload
 
 LONG_RUN = 5000  # requests
-DEFAULT_SECONDS = 300.0
+DEFAULT_SECONDS = 600.0
 SETTLED = 0.1  # the farthest that either end of the range may lie from a settled rate, as a share of it
-FIRST_LENGTH = 64  # requests in each test of the first round
+AT_ONCE = 32  # requests, whose time gives the first guess
+FIRST_LENGTH = FEWEST_TO_BE_SURE  # requests in each test of the first round
 GROWTH = 4  # of the tests' length from one round to the next
 LIGHTEST_LOAD = 1 / 256  # of the saturation rate. There, requests are served alone.
 
@@ -170,7 +171,7 @@ def sweep_rates(
     def checked(own: Workload) -> Report:
         return instance_of("What the function returns", serve(own), Report, "a report from lab.serve or lab.simulate")
 
-    at_once = checked(workload.first(FIRST_LENGTH // 2).scaled(time=0))
+    at_once = checked(workload.first(AT_ONCE).scaled(time=0))
     may_grow = at_once.origin == "estimated" and workload.recipe is not None
     if may_grow and requests is None:
         workload = workload.extended(LONG_RUN)

@@ -17,6 +17,7 @@ WARM_UP = 0.2  # the share of the requests that come before the steady state
 COOL_DOWN = 0.1  # and after it
 FEWEST_TURNOVERS = 10  # a test needs this many times the requests that are in service at once
 FEWEST_REQUESTS = 20
+FEWEST_TO_BE_SURE = 100  # a shorter test often has no burst at all, and then no interval can allow for one
 BATCHES = 10  # misses come in runs, so the interval is taken over the means of consecutive requests
 CONFIDENCE = 0.9  # so 95% on either side
 STRICTEST_PROVABLE = 0.999  # no test proves that all requests meet the targets
@@ -106,7 +107,7 @@ def judge(report: Report, targets: Targets) -> Judgement:
     growth = backlog[-max(start, 1) :].min() / math.sqrt(count)
     is_level = bool(growth <= 1 / 8)
 
-    is_clear = low >= min(targets.share, STRICTEST_PROVABLE) and is_level
+    is_clear = low >= min(targets.share, STRICTEST_PROVABLE) and is_level and count >= FEWEST_TO_BE_SURE
     return Judgement(
         attainment=float(met.mean()),
         meets=meets,
