@@ -48,7 +48,7 @@ def test_a_rate_whose_backlog_grows_fails_though_every_request_meets_the_targets
     targets = lab.Targets(ttft=3600)
     overloaded = queue(lab.Workload.random(5000, 10.5))
     assert overloaded.meets(targets) and judge(overloaded, targets).text == "backlog grows"
-    assert 9.5 <= lab.highest_rate(lab.sweep_rates(queue, lab.Workload.random(50), targets), targets) <= 10.2
+    assert 9 <= lab.highest_rate(lab.sweep_rates(queue, lab.Workload.random(50), targets), targets) <= 10
 
 
 def test_bursts_are_no_growing_backlog():

@@ -59,7 +59,7 @@ def search_finding(reports: Sequence[Report], targets: Targets, available: int, 
     if ran_out:
         advice = "Give more --requests, or a longer trace."
     else:
-        advice = f"The {exact(seconds)} s allowed no longer tests; give more --seconds."
+        advice = f"Longer tests did not fit in {exact(seconds)} s; give more --seconds."
     if reports and _misses_alone(reports[0], targets):
         return _at_no_rate(found, reports[0], targets)
     if reports and reports[0].origin == "estimated" and found.requests < min(available, LONG_RUN):

@@ -130,12 +130,14 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     return server, f"{doubt} {SEQUENCES_DOUBT}" if device else doubt
 
 
-def _print(reports: Sequence[Report], targets: Targets) -> None:
+def _print(reports: Sequence[Report], targets: Targets, highest: float | None) -> None:
     lines = [["requests/s", *COLUMNS, "within the targets", "preemptions", "in a long run"]]
     for report in reports:
         cells = {row.metric: f"{number(row.median)} {row.unit}" for row in load_rows([report], targets)}
         cells["within the targets"] = percent(report.attainment(targets))
-        cells["in a long run"] = judge(report, targets).text
+        verdict = judge(report, targets)
+        is_too_near = verdict.surely_passes and highest and report.rate > 1.000001 * highest
+        cells["in a long run"] = "too near the limit" if is_too_near else verdict.text
         lines.append([rate_text(report.rate), *(cells.get(name, "") for name in lines[0][1:])])
     print_table(lines)
 
@@ -189,6 +191,6 @@ def load_test(arguments: Namespace) -> None:
             title = "Estimate: " * simulated + finding.headline
             run.show("curves", load_curves(load_rows(reports, targets), targets, title))
             _keep_capacity(run, finding.capacity, reports)
-        _print(reports, targets)
+        _print(reports, targets, finding.capacity.rate)
         run.finish(f"{finding.headline}. {finding.detail}{doubt}")
     announce(f"The results are in {arguments.output}.")

@@ -40,6 +40,12 @@ class Capacity(NamedTuple):
         return self.narrow and self.requests >= LONG_RUN
 
 
+def _below_saturation(tests: Iterable[tuple[float, Judgement]], length: int) -> float:
+    """The highest rate that can count. A test shows a growing backlog only from about 2 / √n above saturation."""
+    growing = [rate for rate, found in tests if found.backlog_grows and not found.too_short]
+    return _tidy(min(growing, default=math.inf) / (1 + 2 / math.sqrt(length)), 3) + 1e-9
+
+
 def capacity(reports: Iterable[Report], targets: Targets) -> Capacity:
     """What the longest of these tests show. The rate is the highest that holds, as did all lower ones.
 
@@ -50,7 +56,7 @@ def capacity(reports: Iterable[Report], targets: Targets) -> Capacity:
     length = max((len(report.requests) for report in reports), default=0)
     tests = [(report.rate, judge(report, targets)) for report in reports if len(report.requests) == length]
     ceiling, limit = next(((rate, found) for rate, found in tests if not found.passes), (math.inf, None))
-    passed = [(rate, found) for rate, found in tests if rate < ceiling]
+    passed = [(rate, found) for rate, found in tests if rate < ceiling and rate <= _below_saturation(tests, length)]
     low = max((rate for rate, found in passed if found.surely_passes), default=None)
     high = min((rate for rate, found in tests if found.surely_fails), default=None)
     rate = passed[-1][0] if passed and length >= LONG_RUN else low
@@ -116,10 +122,14 @@ class _Round:
         while high / low > self._resolution and low < (middle := self.test(math.sqrt(low * high))) < high:
             low, high = (middle, high) if self.judged[middle].passes else (low, middle)
 
+        if low > (most := _below_saturation(self.judged.items(), len(self._workload))):
+            low = self.test(most)
+
         step = max(self._resolution, 1 + 0.45 * SETTLED)  # two of these steps stay within a settled range
         # A lighter load cannot make a test without any miss surer, nor a heavier load a test that is too short.
         self._walk(low, 1 / step, until=lambda found: found.surely_passes or found.is_flawless)
-        if not (self.judged[high].surely_fails or self.judged[high].too_short):
+        known = [found for rate, found in self.judged.items() if high <= rate <= low * step]
+        if not any(found.surely_fails or found.too_short for found in [self.judged[high], *known]):
             self._walk(low, step, until=lambda found: found.surely_fails or found.too_short)
         return low
 
