@@ -45,7 +45,7 @@ def test_a_damaged_file_is_named_for_what_it_is(odd_file, tmp_path, change, caus
         ({"llama.attention.head_count_kv": 4}, {}, "divide evenly"),
         ({"llama.expert_count": 8}, {}, "experts_used must be"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 2}, {}, "lacks the tensor blk.0.ffn_gate_exps"),
-        ({"llama.expert_shared_feed_forward_length": 8}, {}, "shared experts"),
+        ({}, {"blk.0.ssm_a": np.zeros(4, np.float32)}, "blk.0.ssm_a"),
         ({"llama.rope.scaling.type": "novel"}, {}, "'novel' RoPE scaling"),
         ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, {}, "RoPE setting llama.rope.scaling.yarn_log"),
         ({"tokenizer.ggml.eos_token_id": 9999}, {}, "eos_token_id"),

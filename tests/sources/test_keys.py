@@ -84,7 +84,9 @@ def test_a_key_that_changes_the_maths_is_refused_by_name(odd_file, tmp_path, key
         wb.load(rewrite(odd_file, tmp_path / "m.gguf", {key: value}))
 
 
-@pytest.mark.parametrize("change", [{"expert_weights_norm": False}, {"expert_group_count": 2}])
+@pytest.mark.parametrize(
+    "change", [{"expert_weights_norm": False}, {"expert_group_count": 2}, {"expert_shared_feed_forward_length": 8}]
+)
 def test_other_routing_is_refused(change):
     with pytest.raises(wb.WorkbenchError, match=next(iter(change))):
         config_from(replace(ODD, experts=4, experts_used=2), {f"llama.{key}": own for key, own in change.items()})
@@ -97,6 +99,8 @@ def test_other_routing_is_refused(change):
         ("llama", {"quantize.imatrix.file": "m.dat", "mradermacher.quantize_version": "2", "general.tags": ["a"]}),
         ("llama", {"llama.attention.max_alibi_bias": 0.0, "llama.use_parallel_residual": False}),
         ("llama", {"llama.hidden_activation": "silu", "llama.attention.causal": True, "llama.expert_count": 0}),
+        ("granite", {"granite.expert_shared_feed_forward_length": 160, "granite.ssm.conv_kernel": 4}),  # Granite 4
+        ("gemma3", {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27}),
         ("qwen3", {"qwen3.pooling_type": 3}),
         ("smollm3", {"smollm3.attention.rope_pattern": [True, True, True, False, True]}),
     ],

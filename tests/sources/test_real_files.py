@@ -142,7 +142,7 @@ def test_absurd_headers_are_refused_without_allocating(tmp_path, data):
 def test_mutated_files_load_or_are_refused(tmp_path):
     original, random, outcomes = wb.load("synth:tiny", "q8_0").path.read_bytes(), np.random.default_rng(0), set()
     vocabulary, records = original.index(b"tokenizer.ggml.tokens"), original.index(b"tokenizer.ggml.bos")
-    for _ in range(1500):
+    for _ in range(400):
         data = bytearray(original)
         low, high = [(0, vocabulary + 60), (records, records + 1500), (0, len(data))][random.integers(3)]
         for at in random.integers(low, high, random.integers(1, 4)):

@@ -20,6 +20,9 @@ HARMLESS = {
     "attention.layer_norm_epsilon",
     "expert_feed_forward_length",
 }
+# Text-only and dense files carry these over from their relatives, as Granite 4 Micro does. If a model really has such
+# a part, its tensors are refused.
+OTHER_PARTS = ("vision.", "mm.", "audio.", "ssm.")
 # What a refusal calls the feature that a key asks for.
 FEATURES = {
     "attn_logit_softcapping": "soft-capped attention scores",
@@ -52,7 +55,7 @@ def _neutral_values(config: Config) -> dict[str, tuple[Any, ...]]:
         "embedding_length_out": (0, config.width),
         "hidden_activation": ("gelu_pytorch_tanh", "gelu_new") if config.family.gelu else ("silu", "swish"),
         "expert_weights_scale": (0, 1),
-        "expert_weights_norm": (True,) if config.experts else (True, False),
+        "expert_weights_norm": (True,),
         "expert_gating_func": (0, 1),
         "expert_group_count": (0, 1),
         "expert_group_used_count": (0, 1),
@@ -71,13 +74,14 @@ def refuse_unused_keys(file: GGUFFile, config: Config, used: Collection[str]) ->
     ignored = {*used, *HARMLESS}
     if config.architecture == "qwen3moe":  # some files carry this over from Qwen2, and have no such tensors
         ignored.add("expert_shared_feed_forward_length")
+    absent_parts = OTHER_PARTS if config.experts else (*OTHER_PARTS, "expert_")
     for name, value in file.metadata.items():
         if name.startswith(ROTATED_WEIGHTS):
             raise refusal(file, f"weights in a rotated basis ({name})")
         if name == "tokenizer.ggml.suppress_tokens" and value:
             raise refusal(file, f"a list of tokens that must never be sampled ({name})")
         key = name.removeprefix(f"{config.architecture}.")
-        if key == name or key in ignored:
+        if key == name or key in ignored or key.startswith(absent_parts):
             continue
         is_zero = not any(value) if isinstance(value, list) else value == 0
         if not (value in neutral[key] if key in neutral else is_zero):
