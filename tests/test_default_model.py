@@ -48,35 +48,39 @@ def test_logits_and_greedy_tokens_match_transformers(oracle, tokenizer, weight_t
     for prompt in ("short", "long"):
         ids = tokenizer.encode(shipped_prompt(prompt))
         engine.reset()
-        logits = engine.prefill(ids)
-        assert np.abs(logits - hf_logits(oracle, ids)[-1]).max() < 0.008
+        logits = first = engine.prefill(ids)
         for _ in range(32):
             ids.append(int(logits.argmax()))
             logits = engine.decode(ids[-1])
-        assert hf_logits(oracle, ids[:-1])[-32:].argmax(axis=1).tolist() == ids[-32:]
+        expected = hf_logits(oracle, ids[:-1])[-32:]
+        assert np.abs(first - expected[0]).max() < 0.008
+        assert expected.argmax(axis=1).tolist() == ids[-32:]
 
 
 def test_the_named_shape_is_the_real_models():
     assert SHAPES["smollm2-135m"].tensor_shapes() == wb.load().config.tensor_shapes()
 
 
-def test_q8_0_stays_close_to_float32(oracle, tokenizer):
+@pytest.fixture(scope="module")
+def long_text(oracle, tokenizer):
+    """Token ids, and transformers' logits for them in float32."""
     ids = tokenizer.encode(shipped_prompt("long"))[:256]
-    assert mean_kl(hf_logits(oracle, ids), all_logits(wb.Engine(wb.load(weight_type="q8_0")), ids)) < 0.01
+    return ids, hf_logits(oracle, ids)
 
 
-def test_q8_0_loses_at_most_twice_what_llama_cpp_loses(oracle, tokenizer):
-    model, ids = wb.load(weight_type="q8_0"), tokenizer.encode(shipped_prompt("long"))[:256]
-    theirs, reference = llama_cpp_logits(model.path, ids), hf_logits(oracle, ids)
-    assert mean_kl(reference, all_logits(wb.Engine(model), ids)) <= 2 * mean_kl(reference, theirs) < 0.02
+def test_q8_0_loses_little_and_at_most_twice_what_llama_cpp_loses(long_text):
+    (ids, reference), model = long_text, wb.load(weight_type="q8_0")
+    ours = mean_kl(reference, all_logits(wb.Engine(model), ids))
+    assert ours < 0.01
+    assert ours <= 2 * mean_kl(reference, llama_cpp_logits(model.path, ids)) < 0.02
 
 
-def test_an_8_bit_cache_loses_little_more_than_llama_cpps(oracle, tokenizer):
-    model, ids = wb.load(), tokenizer.encode(shipped_prompt("long"))[:256]
-    reference = hf_logits(oracle, ids)
+def test_an_8_bit_cache_loses_little_more_than_llama_cpps(long_text):
+    (ids, reference), model = long_text, wb.load()
     ours = mean_kl(reference, all_logits(wb.Engine(model, kv_type="q8_0"), ids))
     assert ours < 3e-4  # without the Hadamard transform it is about twice that
-    theirs = llama_cpp_logits(model.path, ids, flash_attn=True, type_k=8, type_v=8)
+    # Without AVX, llama.cpp multiplies by F16 weights slowly.
+    theirs = llama_cpp_logits(wb.load(weight_type="f32").path, ids, flash_attn=True, type_k=8, type_v=8)
     assert ours <= 1.25 * mean_kl(reference, theirs)
 
 

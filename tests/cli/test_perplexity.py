@@ -21,7 +21,9 @@ def figures(capsys, *flags):
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama-perplexity on PATH")
 @pytest.mark.parametrize("add_bos", [False, True])
 def test_the_real_model_scores_as_in_llama_perplexity(capsys, tmp_path, add_bos):
-    path = rewrite(wb.load().path, tmp_path / "m.gguf", {"tokenizer.ggml.add_bos_token": add_bos})
+    path = wb.load().path
+    if add_bos:
+        path = rewrite(path, tmp_path / "m.gguf", {"tokenizer.ggml.add_bos_token": True})
     flags = ["-m", path, "-f", TEXT, "-c", "64", "--chunks", "2"]
     done = subprocess.run(["llama-perplexity", *flags, "-t", "2"], capture_output=True, text=True, check=True)
     expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])

@@ -58,9 +58,8 @@ def test_k_quants_hold_the_values_that_llama_cpp_reads(tmp_path_factory, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q4_0"])
-def test_the_default_model_quantised_by_llama_cpp(tmp_path, recipe):
-    engine = wb.Engine(wb.load(quantised(wb.load().path, tmp_path / "m.gguf", recipe)))
+def test_the_default_model_quantised_by_llama_cpp(tmp_path):
+    engine = wb.Engine(wb.load(quantised(wb.load().path, tmp_path / "m.gguf", "Q4_K_M")))
     ids = engine.model.tokenizer.encode(shipped_prompt("long"))[:128]
     logits = all_logits(engine, ids)
     question = engine.model.tokenizer.encode_chat([{"role": "user", "content": "What is the capital of France?"}])

@@ -32,9 +32,10 @@ def _tokenizer_class(folder: Path, hf_config: dict[str, Any], settings: dict[str
     model_type = hf_config["model_type"]
     honours_class = model_type in ("llama", "qwen3", "qwen3_moe", "gemma3_text")
     has_own_code = bool(settings.get("auto_map")) and named not in REBUILDING_CLASSES
-    if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named):
+    # A family's own class is no default for another kind of tokenizer, which the model must have been trained with.
+    if is_byte_level and (model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named)):
         named = "Qwen2Tokenizer"
-    elif model_type == "gemma3_text" and not named:
+    elif not is_byte_level and model_type == "gemma3_text" and not named:
         named = "GemmaTokenizer"
     elif not (honours_class or has_own_code) or named in ("", "PreTrainedTokenizer", "PythonBackend"):
         named = AS_IN_THE_FILE
