@@ -13,6 +13,7 @@ import pytest
 import workbench as wb
 from workbench import lab
 from workbench.lab.drawing import style
+from workbench.lab.exercises.judge import Wrong, prediction
 from workbench.results.statistics import INCONCLUSIVE
 from workbench.run.notebooks import all_lessons, read_notebook
 
@@ -134,6 +135,15 @@ def test_lesson_11_ranks_no_policies_on_a_quick_runs_few_requests(lesson):
     assert "too few to rank" in started.titles["trade-offs"]
 
 
+def test_lesson_11_simulates_the_same_workload_in_a_quick_run(lesson, monkeypatch):
+    workloads = []
+    monkeypatch.setattr(lab, "sweep_rates", lambda serve, workload, *_, requests: workloads.append(requests) or [])
+    fitted = SimpleNamespace(prefill_seconds=lambda _: 1.0, seconds=lambda *_: 0.01)
+    for quick in (False, True):
+        lesson("11", quick=quick).execute("def separate_machines", fitted=fitted)
+    assert len(workloads) == 8 and len(set(workloads)) == 1
+
+
 @pytest.mark.parametrize(("count", "prefix"), [(2, 3), (5, 3), (2, 130), (8, 200)])
 def test_lesson_12_shows_every_owner_and_where_the_prompts_part(lesson, count, prefix):
     started = lesson("12", quick=True)
@@ -244,18 +254,23 @@ def test_a_number_on_a_chart_has_no_exponent(value, text):
     assert style.number(value) == text
 
 
+def test_a_checker_repeats_a_large_answer_without_an_exponent():
+    with pytest.raises(Wrong, match="1,073,741,824 is too high"):
+        prediction(1.07, "", {})(1_073_741_824)  # bytes, where GB were asked for
+
+
 def test_an_axis_has_no_exponent_in_its_corner():
     figure = lab.pictures.counts({"a": 25_000_000}, "cells", "Title")
     style.render(figure, dpi=20)
     assert not figure.axes[0].xaxis.get_offset_text().get_text()
 
 
-@pytest.mark.parametrize("number", [number for number in LESSONS if number != "16"])
+@each_lesson
 def test_a_lesson_formats_no_number_with_an_exponent(number):
     code = "\n".join(cell.source for cell in code_cells(number))
     nodes = ast.walk(ast.parse(re.sub(r'float\(f"[^"]*"\)', "0", code)))  # those only round a number
     formats = [ast.unparse(node.format_spec) for node in nodes if getattr(node, "format_spec", None)]
-    assert formats and not [spec for spec in formats if re.search(r"(\.\d+|[eg])'$", spec)]
+    assert formats and not [spec for spec in formats if re.search(r"(\.\d+g?|e)'$", spec)]
 
 
 def names_in(code):

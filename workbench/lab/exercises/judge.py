@@ -77,7 +77,9 @@ def prediction(right: float, hint: str, slips: dict[float, str], tolerance: floa
         if not math.isclose(answer, right, rel_tol=tolerance):
             reasons = (why for slip, why in slips.items() if math.isclose(answer, slip, rel_tol=tolerance))
             side = "high" if float(answer) > right else "low"
-            raise Wrong(f"{float(answer):g} is too {side}. {next(reasons, hint)}".rstrip())
+            raise Wrong(
+                f"{round(float(answer), 6) or float(answer):,.15g} is too {side}. {next(reasons, hint)}".rstrip()
+            )
 
     return exercise
 

@@ -75,7 +75,7 @@ def goodput(answer: Any) -> None:
     for requests, expected, why in cases:
         described = f"requests={requests}, ttft=2, tpot=1"
         if not math.isclose(got := attempt(answer, described, list(requests), 2, 1), expected):
-            raise Wrong(f"With {described}, expected {expected:.3g} but got {got:.3g}. {why}")
+            raise Wrong(f"With {described}, expected {expected:,.3f} but got {got:,.3f}. {why}")
 
 
 def find_capacity(answer: Any) -> None:
