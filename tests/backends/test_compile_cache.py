@@ -56,6 +56,7 @@ def flip_a_bit(path):
 DAMAGE = {"emptied": lambda path: os.truncate(path, 0), "cut": lambda path: os.truncate(path, 999), "bit": flip_a_bit}
 
 
+@pytest.mark.slow
 def test_damaged_machine_code_is_compiled_again(tmp_path):
     (tmp_path / "small.py").write_text(SMALL)
 
@@ -70,6 +71,7 @@ def test_damaged_machine_code_is_compiled_again(tmp_path):
     assert run() == "7 1\n"
 
 
+@pytest.mark.slow
 def test_only_what_a_model_needs_is_compiled(monkeypatch):
     asked = []
     select_isa.active_target()
@@ -86,6 +88,7 @@ files._can_write_in = lambda folder: False  # file modes would not stop root
 """
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_serves_what_it_has_and_the_rest_is_compiled_aside(tmp_path):
     path = wb.Engine(wb.load("synth:tiny", "f32")).model.path
     shutil.copytree(
@@ -106,6 +109,7 @@ def test_a_damaged_model_in_the_cache_is_made_again(tmp_path, monkeypatch):
     assert wb.load("synth:tiny").path.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_without_a_writable_cache_everything_runs_and_nothing_stays(tmp_path):
     (tmp_path / "file").touch()  # nobody, not even root, can make a folder under a file
     (scratch := tmp_path / "scratch").mkdir()

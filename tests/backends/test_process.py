@@ -51,6 +51,7 @@ def test_an_engine_restores_numbas_thread_count(model):
     assert numba.get_num_threads() == MOST_THREADS
 
 
+@pytest.mark.slow
 def test_engines_share_one_copy_of_the_weights():
     model = wb.load()
     a, b = (wb.Engine(model, context=1)._backend.weights for _ in range(2))
@@ -74,6 +75,7 @@ def test_a_read_only_install_runs_from_the_users_cache(engine, tmp_path):
     assert "data loaded" in done.stdout and "data saved" not in done.stdout
 
 
+@pytest.mark.slow
 def test_machine_code_is_never_stale_or_foreign(tmp_path):
     (tmp_path / "inner.py").write_text("from workbench.jit import inlined\nvalue = inlined(lambda: 1)\n")
     (tmp_path / "outer.py").write_text(
@@ -120,6 +122,7 @@ for module in pkgutil.walk_packages(workbench.__path__, "workbench."):
 """
 
 
+@pytest.mark.slow
 def test_no_import_compiles(tmp_path):
     done = python("-c", IMPORT_ALL, WORKBENCH_CACHE=tmp_path)
     assert "Compiling" not in done.stderr and not list(tmp_path.iterdir())
@@ -134,5 +137,6 @@ print(matmul.TARGET.name, packing.LANES, logits.tobytes().hex())
 """
 
 
+@pytest.mark.slow
 def test_kernels_that_were_imported_before_a_fallback_follow_it(engine):
     assert python("-c", FALL_BACK).stdout == python("-c", FALL_BACK, WORKBENCH_KERNELS="portable").stdout

@@ -30,6 +30,7 @@ OTHER_FORMATS = ("f32", "bf16", "q4_0", "q4_1", "q4_k", "q5_0", "q5_1")
 KERNEL_TESTS = ["tests/backends/test_kernels.py", "-k", " and ".join(f"not {name}" for name in OTHER_FORMATS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CPUS)
 def test_kernels_and_bit_identity_on_each_target(name):
     if not TARGETS[name].needs <= host_features():
@@ -42,6 +43,7 @@ def test_kernels_and_bit_identity_on_each_target(name):
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS, **environment).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TARGETS if not TARGETS[name].needs <= host_features()])
 def test_the_sizes_and_layouts_of_targets_that_this_cpu_lacks(name):
     target = TARGETS[name]
@@ -68,6 +70,7 @@ def test_each_cpu_gets_its_best_target(monkeypatch, features, best):
     assert targets.candidates()[0].name == best
 
 
+@pytest.mark.slow
 def test_the_environment_overrides_the_choice():
     assert "kernels    portable\n" in python("-m", "workbench", "info", WORKBENCH_KERNELS="portable").stdout
 
@@ -124,6 +127,7 @@ def test_a_set_that_fails_after_the_choice_is_an_error_with_a_way_out(engine, su
 X86 = "x86_64-unknown-linux-gnu"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="loads, but never runs, machine code in Linux's format")
 @pytest.mark.parametrize(
     ("name", "triple", "cpu", "multiply_add", "dot", "low_bit_dot"),

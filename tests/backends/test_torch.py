@@ -53,6 +53,7 @@ def test_every_mode_matches_numba(odd_file, monkeypatch, weight_type, tolerance,
         assert np.abs(np.array(got) - expected[[6, 22, 23]]).max() < tolerance
 
 
+@pytest.mark.slow
 def test_the_real_model_matches_numba():
     model = wb.load()
     ids = model.tokenizer.encode("The ferry left the harbour at dawn, and")
@@ -64,6 +65,7 @@ def test_the_real_model_matches_numba():
     assert list(engine.generate(ids, 32)) == list(numba.generate(ids, 32))
 
 
+@pytest.mark.slow
 def test_the_real_model_survives_half_precision(monkeypatch):
     monkeypatch.setitem(backend.PRECISION, "cpu", torch.float16)
     model = wb.load()

@@ -20,6 +20,8 @@ if sys.platform != "linux":
 from tests.backends.ahead_of_time import compiled, resources
 from tests.backends.meta import backend_for, launches, run_step
 
+pytestmark = pytest.mark.slow
+
 LLAMA = SHAPES["llama-3.2-1b"]
 # Every quantised format and cache type; head sizes of 64, 96 and 128, with 1 to 8 heads on one K and V.
 CASES = [

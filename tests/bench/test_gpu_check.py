@@ -22,6 +22,8 @@ from workbench.results import recorded
 from workbench.results.format import read_file, write_json
 from workbench.results.recorded import REHEARSAL, UNFINISHED, marks
 
+pytestmark = pytest.mark.slow
+
 ABSENT = ["IPython", "ipywidgets", "ipykernel", "jupyter_client", "nbformat", "papermill", "platformdirs", "pandas"]
 ABSENT += ["tabulate", "matplotlib"]
 FLAGS = [

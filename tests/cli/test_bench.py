@@ -31,6 +31,7 @@ def test_every_combination_runs_under_llama_benchs_names(capsys):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", bench.PEERS)
 def test_a_peer_gets_a_ratio(capsys, peer):
     if not bench.installed(peer):
@@ -79,6 +80,7 @@ def test_bad_flags_are_one_message(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_transformers_peer_runs_the_same_model(model):
     expected = all_logits(wb.Engine(model), tokens(40))
     assert np.abs(hf_logits(hf_model(model, 512), tokens(40)) - expected).max() < 2e-3 * np.ptp(expected)
@@ -175,6 +177,7 @@ def test_a_chart_needs_one_test_and_several_settings(capsys, tmp_path, flags, ca
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_can_race(tmp_path):
     race = "print(len(lab.race_peers(wb.load('synth:tiny'), 1, 4, 2, [], 1)))"
     (tmp_path / "race.py").write_text(f"import workbench as wb\nfrom workbench import lab\n{race}")

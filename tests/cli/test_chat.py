@@ -22,6 +22,7 @@ def with_template(odd_file, tmp_path, template, **keys):
     return wb.load(rewrite(odd_file, tmp_path / "m.gguf", {"tokenizer.chat_template": template} | keys))
 
 
+@pytest.mark.slow
 def test_chat_ids_match_transformers():
     messages = [{"role": "system", "content": "Be brief."}, *HI, {"role": "assistant", "content": "Hello!"}, *HI]
     text = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).apply_chat_template(
@@ -31,6 +32,7 @@ def test_chat_ids_match_transformers():
     assert tokenizer.encode_chat(messages) == tokenizer.encode(text, special=True)
 
 
+@pytest.mark.slow
 def test_a_second_turn_prefills_only_what_is_new_and_turns_end(capsys):
     assert (
         main(
@@ -101,6 +103,7 @@ def test_an_unmarked_encoding_is_named(tmp_path, encoding, cause):
         read_prompt(str(tmp_path / "p.txt"))
 
 
+@pytest.mark.slow
 def test_a_prompt_on_standard_input(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"The capital of France is\r\n")))
     assert main(["generate", "-n", "1"]) == 0
@@ -115,6 +118,7 @@ TOOLS = """{% if tools is not none %}{{ tools | tojson }}{% endif %}
 {% if enable_thinking is false %}no thought{% endif %}{% if add_generation_prompt %}go{% endif %}"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"enable_thinking": False}, {"tools": [{"name": "é<"}]}, {"add_generation_prompt": False}]
 )

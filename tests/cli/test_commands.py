@@ -6,6 +6,7 @@ from tests.support import python
 from workbench.cli import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["naive", "split", "batched"])
 def test_generate_puts_text_on_stdout_and_timings_on_stderr(capsys, mode):
     assert main(["generate", "-p", "The capital of France is", "-n", "2", "--prefill", mode, "-b", "2"]) == 0
@@ -29,6 +30,7 @@ def test_synth_convert_and_info(tmp_path, capsys):
         assert "2 layers, width 64" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_after_prepare_nothing_needs_the_network_or_the_compiler(tmp_path):
     python("-m", "workbench", "prepare")
     for weight_type, kv_type in [("f16", "f16"), ("q8_0", "f16"), ("q4_0", "q8_0")]:

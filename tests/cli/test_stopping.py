@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import ROOT, notebook, python
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "open(flag, 'w').close()\nwhile True: pass"
 
 

@@ -7,6 +7,7 @@ import scipy.linalg
 import workbench as wb
 from tests.support import all_logits, tokens
 from workbench.model.kv_rounding import decode, encode, hadamard
+from workbench.sources.synth import SHAPES
 
 
 @pytest.mark.parametrize(("size", "span"), [(2, 2), (24, 8), (64, 64), (96, 32), (128, 128)])
@@ -35,7 +36,7 @@ def test_each_type_matches_the_reference_and_takes_the_bytes_that_it_claims(mode
 
 
 def test_q8_0_takes_8_and_a_half_bits():
-    config = wb.load().config
+    config = SHAPES["smollm2-135m"]
     assert config.kv_bytes_per_token("q8_0") == config.kv_bytes_per_token("f16") * 34 // 64
 
 

@@ -47,6 +47,7 @@ def test_torch_is_asked_for_only_where_it_has_a_wheel(system, machine, has_wheel
     assert torch.marker.evaluate({"sys_platform": system, "platform_machine": machine}) == has_wheel
 
 
+@pytest.mark.slow
 def test_without_torch_only_its_parts_fail_and_say_why(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     flags = ["--quick", "-p", "model", "synth:tiny", "-o", tmp_path / "out"]

@@ -5,6 +5,8 @@ import pytest
 from tests.support import ROOT, python
 from workbench.run.notebooks import all_lessons
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
