@@ -118,14 +118,15 @@ def test_each_argument_is_checked(call, names):
     faults = []
     for argument in [node for node in ast.walk(tree) if isinstance(node, ast.keyword)]:
         right = argument.value
-        for names["wrong"] in wrong_values(evaluate(ast.Expression(right), names)):
+        for wrong in wrong_values(evaluate(ast.Expression(right), names)):
+            names["wrong"] = wrong
             argument.value = ast.Name("wrong", ast.Load())
             try:
                 evaluate(tree, names)
-                faults.append(f"{argument.arg}={names['wrong']!r} is accepted")
+                faults.append(f"{argument.arg}={wrong!r} is accepted")
             except wb.WorkbenchError:
                 pass
             except Exception as error:
-                faults.append(f"{argument.arg}={names['wrong']!r} gives {error!r:.80}")
+                faults.append(f"{argument.arg}={wrong!r} gives {error!r:.80}")
         argument.value = right
     assert not faults, "\n".join(faults)

@@ -10,6 +10,9 @@ import pytest
 from tests.hand_ins import SETUP, contents, tagged, wanting_four, write_notebook
 from tests.solutions import solved
 from workbench.cli import main
+from workbench.lab.exercises.judge import verdict
+from workbench.lab.exercises.own import from_checker
+from workbench.run.copies import as_added
 from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
 
 COPY = ["lab", "out", "--copy-only"]
@@ -115,4 +118,22 @@ def test_blank_exercises_and_starting_code_are_handed_out(capsys):
     assert main([*HAND_OUT, "--add", write_notebook("a.ipynb", SETUP, *checkers, *cells)]) == 0
     text = Path("out/a.ipynb").read_text()
     assert "2 + 2" not in text and re.findall(r"exercise\('(\w)'", text) == ["r"]
+    assert "'r', 4" not in text
     assert "a verdict on r at once" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "exercise('q', 1234.5)",
+        'exercise("q", 1234.5, hint="Count (again).")  # µ',
+        "exercise(name='q', checker=1.2345e3)",
+        "exercise(\n    'q',\n    (2000 + 469) / 2,\n)",
+        "exercise('q', 2469 / (1 + 1))",
+    ],
+)
+def test_a_right_number_is_hidden_and_still_judges(call):
+    (cell,) = nbformat.reads(as_added(Path(write_notebook("a.ipynb", call)), solutions=False), 4).cells
+    assert not re.search("234|469", cell.source)
+    judge = eval(cell.source, {"exercise": lambda name, checker, hint="": from_checker(checker, hint, 0)})
+    assert [verdict(judge, answer)[0] for answer in (1234.5, 1234)] == ["passed", "failed"]

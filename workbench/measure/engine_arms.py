@@ -29,7 +29,8 @@ class GraphWatch:
     """Counts an engine's steps in `with` blocks, and how many of them a CUDA graph has run."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = checked_engine(engine)
+        checked_engine(engine)
+        self.engine = engine
         self._steps = 0
         self._replays = 0
 

@@ -40,12 +40,15 @@ def as_copied(path: Path, solutions: bool) -> str:
 
 def as_added(path: Path, solutions: bool) -> str:
     """The text of a teacher's own notebook, as a reader gets it: without outputs."""
+    from workbench.lab.exercises.own import with_numbers_hidden  # importing `lab` takes a second
+
     notebook = read_notebook(path)
     notebook.metadata.pop("widgets", None)
     notebook.cells = [cell for cell in notebook.cells if solutions or not _is_solution(cell)]
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         cell.outputs = []
         cell.execution_count = None
+        cell.source = cell.source if solutions else with_numbers_hidden(cell.source)
     return nbformat.writes(notebook) + "\n"
 
 

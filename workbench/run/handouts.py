@@ -106,6 +106,6 @@ def check_hand_out(folder: Path, added: Sequence[Path]) -> None:
             )
         if readable := exercises_in(_students_cells(notebook), "exercise"):
             announce(
-                f"Students get a verdict on {', '.join(readable)} at once, and can read the checkers in "
+                f"Students get a verdict on {', '.join(readable)} at once, and can read any checker function in "
                 f"{notebook.name}. To keep a checker for marking, give its cell the tag `solution`."
             )

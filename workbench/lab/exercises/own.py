@@ -1,6 +1,9 @@
 """A teacher's own exercises."""
 
+import base64
+import contextlib
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +12,32 @@ import numpy as np
 from workbench.errors import WorkbenchError, real_number
 from workbench.lab.exercises.judge import Exercise, Unsolved, Wrong, prediction, raised
 
+HIDDEN = "hidden:"
+# A call of `exercise` up to its checker, and then a checker that is a number or arithmetic on numbers.
+NUMBER_CHECKER = re.compile(
+    r"""(\bexercise\(\s*(?:name\s*=\s*)?["']\w+["']\s*,\s*(?:checker\s*=\s*)?)"""
+    r"""([-+.\d(][-+*/.\d_eE() ]*?)(?=\s*(?:,|\)\s*(?:#|$)))""",
+    re.MULTILINE,
+)
 
-def from_checker(checker: Callable[[Any], Any] | float, hint: str, tolerance: float) -> Exercise:
+
+def with_numbers_hidden(source: str) -> str:
+    """Encode the right number in each call of `exercise`, so that a student gets a verdict and does not see it."""
+
+    def hide(call: re.Match[str]) -> str:
+        try:
+            number = float(eval(call[2]))  # the pattern admits only digits and operators
+        except (SyntaxError, ArithmeticError, NameError, TypeError):
+            return call[0]
+        return f'{call[1]}"{HIDDEN}{base64.b32encode(number.hex().encode()).decode()}"'
+
+    return NUMBER_CHECKER.sub(hide, source)
+
+
+def from_checker(checker: Callable[[Any], Any] | float | str, hint: str, tolerance: float) -> Exercise:
+    if isinstance(checker, str) and checker.startswith(HIDDEN):
+        with contextlib.suppress(ValueError):  # a damaged one is refused below
+            checker = float.fromhex(base64.b32decode(checker.removeprefix(HIDDEN)).decode())
     if isinstance(checker, numbers.Real):
         right = real_number("The right answer", checker, -np.inf)
         return prediction(right, hint, {}, max(real_number("tolerance", tolerance, 0), 1e-12))
