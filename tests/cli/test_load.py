@@ -1,5 +1,7 @@
 """`workbench load` and `workbench estimate`."""
 
+from functools import partial
+
 import pytest
 
 import workbench as wb
@@ -36,9 +38,10 @@ def test_a_simulation_is_labelled_and_finds_a_rate_that_holds_from_few_requests(
     said = capsys.readouterr().out
     assert f"Up to {rate:g} requests a second" in said and f"between {low:g} and {high:g}" in said
     assert "ESTIMATE, not measured" in said and set(rows["origin"]) == {"estimated"}
-    for share, meets in ((1, True), (1.1, False)):
-        report = lab.simulate(wb.estimate("llama-3-8b", "h100"), lab.Workload.random(5000, share * rate, 40, 4))
-        assert report.meets(lab.Targets(1, 0.1)) == meets
+    serve = partial(lab.simulate, wb.estimate("llama-3-8b", "h100"))
+    long_run = lab.Workload.random(5000, rate, 40, 4)
+    saturation = 5000 / serve(long_run.scaled(time=0)).seconds  # these targets would allow a backlog for 5,000 requests
+    assert serve(long_run).meets(lab.Targets(1, 0.1)) and 0.9 * saturation <= rate <= saturation
 
 
 @pytest.mark.parametrize(
