@@ -1,5 +1,7 @@
 """The playground's race, without a browser."""
 
+import threading
+
 import pytest
 
 import workbench as wb
@@ -47,6 +49,29 @@ def test_a_stopped_race_is_not_finished_and_has_no_winner(lane, state, tmp_path,
     with pytest.raises(wb.WorkbenchError, match="not finished"):
         panel.keep(lab.Experiment("race", tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_stop_is_offered_only_once_the_cell_of_the_first_race_has_ended(monkeypatch, is_interrupted):
+    """A click before that would wait in the kernel's queue until the race had been won and saved."""
+    panel = lab.Playground("synth:tiny", "Hello", 8)
+    offered = []
+
+    def waiting(_seconds):
+        offered.append(not panel.stop_button.disabled)
+        if is_interrupted:
+            raise KeyboardInterrupt
+        panel.warning.value = "A long race."
+
+    def join(thread, seconds=None):
+        return real_join(thread) if seconds is None else waiting(seconds)
+
+    real_join = threading.Thread.join
+    monkeypatch.setattr(threading.Thread, "join", join)
+    monkeypatch.setattr(panel, "_race", lambda: panel._stop.wait(60))
+    panel.show()
+    assert offered == [False] and panel.stop_button.disabled == is_interrupted
+    panel.finish(stop=True)
 
 
 def test_a_race_whose_second_lane_fails_has_no_winner():

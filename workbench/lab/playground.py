@@ -100,14 +100,16 @@ class Playground:
         buttons = widgets.HBox([self.start_button, self.stop_button])
         controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning, *self.view.widgets])
         self.start()
-        # The next cells want its result. A long race goes on alone, since an older kernel takes no click meanwhile.
+        # The next cells want its result. But the kernel takes no click while a cell runs, so Stop would come too late
+        # to count: it is disabled meanwhile, and a long race goes on alone.
+        self.stop_button.disabled = True
         deadline = time.monotonic() + FIRST_RACE_SECONDS
         try:
             while self._thread.is_alive() and not self.warning.value and time.monotonic() < deadline:
                 self._thread.join(REDRAW_SECONDS)
-                self._notice_stop()
         except KeyboardInterrupt:
             self.finish(stop=True)
+        self.stop_button.disabled = not self.start_button.disabled
 
     def picture(self) -> HTML:
         """The last race."""
@@ -228,6 +230,6 @@ class Playground:
         self._notice_stop()
 
     def _notice_stop(self) -> None:
-        """While a cell runs, an older kernel cannot run the button's handler."""
+        """While the kernel itself races, an older one cannot run the button's handler."""
         if threading.current_thread() is threading.main_thread() and colab.click_is_waiting(self.stop_button):
             self._stop.set()
