@@ -50,6 +50,7 @@ def test_a_simulation_is_labelled_and_finds_a_rate_that_holds_from_few_requests(
         ("--seconds 0", "Too few requests were served to tell"),
         ("--trace t.jsonl --ttft 900", "Tests of 2 requests are too few to tell"),
         ("--trace t.jsonl --ttft 1.125 --share 99.5", "at least 99.5% of the requests had TTFT ≤ 1.125 ms. Loosen"),
+        ("--trace t.csv --ttft 300", "Tests of 120 requests are too few to tell"),
         ("--requests 200 --rates 1.125,2.125", "Up to 2.125 requests a second"),
         ("--requests 50 --rates 120,130", "50 requests are too few to tell"),
         ("--requests 400 --prompt-tokens 2000 --rates 12,13 --ttft 900000", "did the server keep up"),
@@ -58,6 +59,8 @@ def test_a_simulation_is_labelled_and_finds_a_rate_that_holds_from_few_requests(
 def test_a_rate_is_given_only_if_the_tests_show_that_it_holds(tmp_path, capsys, monkeypatch, flags, finding):
     monkeypatch.setattr(lab.Experiment, "show", lambda *_: None)  # rendering would take most of the time
     (tmp_path / "t.jsonl").write_text(MOONCAKE)
+    lines = (f"{call.second},{call.prompt_tokens},2\n" for call in lab.Workload.random(120, 1, 2000).calls)
+    (tmp_path / "t.csv").write_text("arrived_at,num_prefill_tokens,num_decode_tokens\n" + "".join(lines))
     assert status(f"load -m llama-3-8b --simulate h100 {flags}") == 0
     said = capsys.readouterr().out
     assert finding in said and ("Up to" in said) == ("Up to" in finding)

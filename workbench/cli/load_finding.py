@@ -62,8 +62,9 @@ def search_finding(reports: Sequence[Report], targets: Targets, available: int, 
         advice = f"Longer tests did not fit in {exact(seconds)} s; give more --seconds."
     if reports and _misses_alone(reports[0], targets):
         return _at_no_rate(found, reports[0], targets)
-    if reports and reports[0].origin == "estimated" and found.requests < min(available, LONG_RUN):
-        found = found._replace(rate=None)  # only time stands between this simulation and a long run
+    is_short_simulation = reports and reports[0].origin == "estimated" and found.requests < LONG_RUN
+    if is_short_simulation and not (ran_out and found.narrow):
+        found = found._replace(rate=None)  # it could be more than a tenth off
     if found.rate is None:
         tests = f"Tests of {found.requests:,} requests are too few" if reports else "Too few requests were served"
         headline = f"{tests} to tell which rate holds for a long run"
