@@ -45,7 +45,7 @@ def test_after_prepare_nothing_needs_the_network_or_the_compiler(tmp_path):
         ("generate -m absent.gguf -p a", "Cannot open absent.gguf"),
         ("generate -m synth:tiny -p a --temp -1", "temperature"),
         ("generate -m synth:tiny -p a -b 0", "batch_size"),
-        ("synth tiny -o tests", "Cannot write tests"),
+        ("synth tiny -o tests", "tests is a folder"),
         ("convert README.md -o x.gguf", "neither a folder"),
     ],
 )

@@ -28,7 +28,7 @@ def ends(spellings, **more):
 
 def test_unsloths_gemma_3_also_stops_at_eos():
     spellings = ["<end_of_turn>", "<start_of_turn>", "<eos>", "<pad>", "</s>"]
-    assert ends(spellings, eos_token_id=len(BASE)) == {"<end_of_turn>", "<eos>"}
+    assert ends(spellings, eos_token_id=len(BASE)) == {"<end_of_turn>", "<eos>", "</s>"}
 
 
 @pytest.mark.parametrize("kind", [TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.CONTROL])

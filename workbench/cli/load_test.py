@@ -57,7 +57,8 @@ def _request_count(arguments: Namespace, simulated: bool, searched: bool) -> int
 
 
 def _workload(arguments: Namespace, count: int) -> Workload:
-    for_random, for_trace = _given(arguments, RANDOM_FLAGS), _given(arguments, TRACE_FLAGS)
+    for_random = _given(arguments, RANDOM_FLAGS)
+    for_trace = _given(arguments, TRACE_FLAGS)
     if "prefixes" in for_random and not for_random.get("prefix_tokens"):
         raise WorkbenchError("--prefixes needs --prefix-tokens, their length.")
     if arguments.trace is None:

@@ -15,7 +15,7 @@ from workbench.results.statistics import ratio, times
 NAME = "gpu_check"
 LOGIT_DIFFERENCE = "logit difference"  # the largest, as a share of the logits' range
 PROBABILITY_DIFFERENCE = "probability difference"
-# The third is the only one that release 0.1 measured. It is in logits.
+# The third is the only one that the first release measured. It is in logits.
 LIMITS = {LOGIT_DIFFERENCE: 0.01, PROBABILITY_DIFFERENCE: 0.01, "largest logit difference": 0.5}
 QUANTISED_LIMIT = 0.05  # where activations, or K and V, are rounded to 8 bits: two engines then round some apart
 UNFINISHED = "The check did not run to its end."

@@ -51,7 +51,8 @@ class Recorder:
         try:
             status, message = verdict(checker, answer) if checker else ("not run", NEEDS_KEY)
         except KeyboardInterrupt:  # the time is up for this exercise, but the cell may check another
-            status, message = "interrupted", ""
+            status = "interrupted"
+            message = ""
         self._write(exercise=name, status=status, message=message)
         return ("failed" if status == "interrupted" else status), message
 

@@ -181,5 +181,7 @@ def to_run(cells: Sequence[Cell], may_leave_out: Collection[str]) -> list[Cell]:
                 is_noticed |= name in missing or name in unchanged
                 read_later |= {name} if use == "reads later" else set()
         if is_noticed:
-            left_out, missing, unchanged = [], set(), set()
+            left_out = []
+            missing = set()
+            unchanged = set()
     return [cell for cell in cells if cell not in left_out]

@@ -70,7 +70,7 @@ def _earlier_outcomes(folder: Path, lessons: list[str]) -> dict[str, report.Outc
         except WorkbenchError as error:
             announce(f"warning: {error}")
             continue
-        ran = notebook.metadata.get("papermill", {})  # all that release 0.1 noted
+        ran = notebook.metadata.get("papermill", {})  # all that the first release noted
         about: dict[str, Any] = {
             "seconds": ran.get("duration") or 0,
             "failure": "(see its page)" if ran.get("exception") else None,

@@ -187,7 +187,8 @@ def sweep_rates(
         workload = workload.extended(LONG_RUN)
     saturation = len(at_once.requests) / at_once.seconds
     lightest = _tidy(max(1e-6, LIGHTEST_LOAD * saturation), 3)
-    guess, step = saturation / 1.5, 1.5
+    guess = saturation / 1.5
+    step = 1.5
     length = len(workload) if len(workload) < 2 * FIRST_LENGTH else FIRST_LENGTH
     while workload.first(length).rate == math.inf:  # a trace may start with a crowd
         length = min(2 * length, len(workload))
@@ -197,7 +198,8 @@ def sweep_rates(
         while True:
             started = monotonic()
             current = _Round(checked, workload.asking(workload.asked).first(length), targets, lightest, deadline)
-            guess, step = current.search(guess, step), 1 + max(0.04, 1.5 / math.sqrt(length))
+            guess = current.search(guess, step)
+            step = 1 + max(0.04, 1.5 / math.sqrt(length))
             finished = current
             found = capacity(current.in_order(), targets)
             is_enough = found.narrow if requests is None else found.rate is not None
@@ -209,7 +211,8 @@ def sweep_rates(
             if affordable < min(following, 1.5 * length):
                 break
             following = int(min(following, affordable))
-            workload, length = workload.extended(following), following
+            workload = workload.extended(following)
+            length = following
         current.add_light_loads(guess)
     except _OutOfTime:
         pass

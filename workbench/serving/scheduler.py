@@ -242,15 +242,18 @@ class Scheduler:
         """
         ids = request._ids[:-1]
         source, shared = self._prefixes.longest(ids)
-        leader, coming = None, 0
+        leader = None
+        coming = 0
         for seq, length in self._prompts.nearest(ids):
             if length <= shared:
                 break
             other = self._by_seq[seq]
             if other._cached > shared:
-                source, shared = seq, min(length, other._cached)
+                source = seq
+                shared = min(length, other._cached)
             if other._cached < length and (leader is None or (length == coming and other._number < leader._number)):
-                leader, coming = other, length
+                leader = other
+                coming = length
         return source, shared, leader, coming
 
     def _free_seq(self, sparing: int) -> int | None:

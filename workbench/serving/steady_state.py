@@ -62,7 +62,8 @@ def _interval(met: NDArray[np.bool_]) -> tuple[float, float]:
     means = [batch.mean() for batch in np.array_split(met, min(BATCHES, len(met)))]
     if np.ptp(means) > 0:
         batch_low, batch_high = stats.t.interval(CONFIDENCE, len(means) - 1, met.mean(), stats.sem(means))
-        low, high = min(low, batch_low), max(high, batch_high)
+        low = min(low, batch_low)
+        high = max(high, batch_high)
     return low, high
 
 

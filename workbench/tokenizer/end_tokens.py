@@ -21,9 +21,8 @@ EXCEPTIONS = {
     # In the Harmony format and its like, it ends one message of a turn that goes on.
     "<|end|>": [{"<|return|>", "<|call|>"}, {"<|return|>", "<|calls|>"}, {"<|flush|>", "<|call|>"},
                 {"<|flush|>", "<|calls|>"}],
-    # Here it is an HTML tag. The first set is Gemma 3's, where llama.cpp does cut an answer at the tag.
-    "</s>": [{"<eos>", "<start_of_turn>", "<end_of_turn>"}, {"<|tool_response>"}, {"<|plamo:eos|>"},
-             {'<rfl:parameter name="'}],
+    # In Gemma 4 and others, it is an HTML tag.
+    "</s>": [{"<|tool_response>"}, {"<|plamo:eos|>"}, {'<rfl:parameter name="'}],
 }  # fmt: skip
 
 
