@@ -153,6 +153,50 @@ def test_a_loop_over_a_parameter_leaves_it_as_it_was(cells):
     assert [saved(name)["parameters"]["window"] for name in ("w5", "w6")] == [5, 6]
 
 
+def test_rows_name_a_looped_parameter_only_inside_the_loop(cells):
+    loop = (
+        "\nfor window in (16, 64):\n    run.record('in', 1)\n    run.record('own', 1, window=0)\nrun.record('out', 1)"
+    )
+    assert not cells(PARAMETERS, SETUP, loop, "for sizes in ([3],): run.record('list', 1)")
+    rows = wb.read_results("results/e.csv").fillna({"window": -1})
+    assert rows["window"].tolist() == [16, 64, 0, -1, -1] and rows["sizes"].iloc[-1] == "[3]"
+
+
+@pytest.mark.parametrize("header", ["", "# Parameters\n"])
+@pytest.mark.parametrize("instead", [{}, {"span": 8}])
+def test_a_parameter_or_size_that_is_gone_is_an_ordinary_variable(cells, header, instead):
+    setup = "from workbench import lab\nrun = lab.Experiment('e', output_dir)"
+    assert not cells(
+        header + "window = 64\noutput_dir = 'results'", setup + "\nn = run.size('n', 4, 2)", "span = window"
+    )
+    parameters = header + "span = 8\n" * len(instead) + "output_dir = 'results'"
+    work = ["window = n = 1\nrun.record('a', 1)", "made = n + window", "window = n = 2\nrun.record('b', made)"]
+    assert not cells(parameters, setup, *work, *(f"run.record('c', {name})" for name in instead))
+    assert saved()["parameters"] == {"repeats": 5, "quick": False} | instead
+
+
+@pytest.mark.parametrize(
+    "folder", ["Path('results')", "f'{Path()}/results'", "'results'\noutput_dir = Path(output_dir)"]
+)
+@pytest.mark.parametrize("later", ["output_dir = Path(output_dir)\nx = 1", "output_dir = './results'"])
+def test_any_code_may_set_the_folder(cells, folder, later):
+    parameters = "from pathlib import Path\n" + PARAMETERS.replace("'results'", folder)
+    assert not cells(parameters, later, SETUP, MEASURE) and saved()["parameters"]["window"] == 64
+    assert "window is now 8" in cells(parameters.replace("64", "8"), FINISH)
+
+
+def test_what_came_of_a_fetched_frame_goes_with_its_rows(cells):
+    derive = "run.keep('gain', run.frame({}))\nrun.show('gain', Figure((1, 1)))"
+    other = "run.record('other', 1, arm='apart')"
+    assert not cells(PARAMETERS, SETUP, a=MEASURE, b=derive.format(""), c="count = len(run.frame())")
+    assert not cells(a=MEASURE.replace("old", "new"))
+    assert (arms(), charts()) == (["new"], []) and "`count`" in cells("run.finish(str(count))")
+    assert not cells(o=other, b=derive.format("'m'")) and not cells(o=other)
+    assert (arms(), charts()) == (["new", "new", "apart"], ["e-gain"])
+    assert "The names with rows: m, gain, other." in cells("run.frame('n')")
+    assert "`count`" in cells("count = len(run.frame())", SETUP, "run.finish(str(count))")
+
+
 def test_a_function_may_use_a_variable_of_a_later_cell(cells):
     for _ in range(2):
         assert not cells(PARAMETERS, SETUP, "def count(): return len(rates)", MEASURE, "run.finish(str(count()))")

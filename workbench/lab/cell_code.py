@@ -1,6 +1,8 @@
 """Read notebook cells as Python: the names that each reads and writes."""
 
 import ast
+import inspect
+import linecache
 import symtable
 from typing import Any
 
@@ -51,6 +53,22 @@ def table_of(source: str) -> symtable.SymbolTable:
 def reads_at_top_level(source: str) -> set[str]:
     """The names that a cell reads outside its functions and classes."""
     return {symbol.get_name() for symbol in table_of(source).get_symbols() if symbol.is_referenced()}
+
+
+def loop_variables(python: str, line: int | None = None) -> set[str]:
+    """Those of all `for` loops, or of the ones whose body holds this line."""
+    loops = [node for node in ast.walk(ast.parse(python)) if isinstance(node, ast.For)]
+    if line is not None:
+        loops = [loop for loop in loops if loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)]
+    return {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+
+
+def running_loop_variables(namespace: dict[str, Any]) -> set[str]:
+    """Those of the cell's loops that the caller is inside. After a loop, its variable describes only the last turn."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_globals is namespace and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    return loop_variables("".join(linecache.getlines(frame.f_code.co_filename)), frame.f_lineno) if frame else set()
 
 
 def reads_and_writes(source: str) -> tuple[set[str], set[str]]:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +75,16 @@ def _text(name: str, value: Any) -> str:
     return instance_of(name, value, str, "text")
 
 
+def _with_conditions(row: Measurement, values: dict[str, Any]) -> Measurement:
+    """Add each value that the row does not name yet. A list or a dict becomes text."""
+    for name, value in values.items():
+        if row.get(name) is None:
+            with suppress(WorkbenchError):  # the name is that of a column, such as `median`
+                plain = str(value) if isinstance(value, list | dict) else value
+                row = replace(row, conditions=row.conditions | {name: plain})
+    return row
+
+
 class Experiment:
     """Its results go to `output_dir`/`name`.json and .csv. In a notebook, they include the parameters cell's values.
 
@@ -103,7 +114,7 @@ class Experiment:
         if self._state:
             self._made_in = self._state.executions
             self._first_values = self._state.current_values()
-            self._state.outdate(self._place)
+            self._state.start_experiment(self._place)
 
     def fit_to(self, model: Model, threads: int | None = None, fit: bool = True, device: str = "cpu") -> None:
         """Time a few steps. Where they are slow, sizes at their `default` shrink to match. A GPU needs no fitting."""
@@ -246,14 +257,26 @@ class Experiment:
     def keep_rows(self, experiment: str, rows: Iterable[Measurement]) -> list[Measurement]:
         """Keep rows as `keep` does, without making frames."""
         _text("The experiment's name", experiment)
-        kept = [replace(row, lesson=self.name, experiment=experiment) for row in rows]
+        looped = self._state.looped_values() if self._state else {}
+        kept = [_with_conditions(replace(row, lesson=self.name, experiment=experiment), looped) for row in rows]
         self.store.add_rows(kept, self._start_keeping())
         return kept
 
-    def frame(self) -> DataFrame:
-        """All that has been kept, one line for each row."""
+    def frame(self, experiment: str | None = None) -> DataFrame:
+        """What has been kept under this name, or all of it, with one line for each row."""
         self._drop_outdated()
-        return to_frame(self.store.results.rows)
+        rows = self.store.results.rows
+        if experiment is not None:
+            names = dict.fromkeys(row.experiment for row in rows)
+            if _text("The experiment's name", experiment) not in names:
+                raise WorkbenchError(
+                    f"No rows are kept under {experiment!r}. Run the cell that keeps them. "
+                    f"The names with rows: {', '.join(names) or 'none'}."
+                )
+            rows = [row for row in rows if row.experiment == experiment]
+        if self._state and self._state.executions != self._made_in:
+            self._state.note_fetching(self._place, self.store.sources_of(experiment))
+        return to_frame(rows)
 
     def show(self, name: str, figure: Figure) -> None:
         """Caption a chart with the machine, save it as PNG and SVG, and display it."""

@@ -11,6 +11,7 @@ of them has risen. A cell's version goes only with the frames of rows that the c
 import ast
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,14 @@ from pandas import DataFrame, Series
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce
-from workbench.lab.cell_code import python_or_nothing, reads_and_writes, reads_at_top_level
-from workbench.lab.parameters import INJECTED, as_json, assignments
+from workbench.lab.cell_code import (
+    loop_variables,
+    python_or_nothing,
+    reads_and_writes,
+    reads_at_top_level,
+    running_loop_variables,
+)
+from workbench.lab.parameters import INJECTED, as_json, assignments, folder_code, is_injected
 
 
 class Cell(NamedTuple):
@@ -34,18 +41,15 @@ Source = str | Path | Cell  # a parameter's name, an experiment's place, or a ce
 Versions = frozenset[tuple[Source, int]]
 
 
-def _loop_variables(python: str) -> set[str]:
-    targets = [node.target for node in ast.walk(ast.parse(python)) if isinstance(node, ast.For)]
-    return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
-
-
 class NotebookState:
-    """The parameters cell is the one that sets `output_dir` to a fixed text, and makes no experiment."""
+    """The parameters cell is the one that sets `output_dir`, and makes no experiment."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.parameters: list[str] = []
         self.executions = 0
         self._namespace = namespace
+        self._previous = ""  # the source of the cell that ran last, if it set the folder
+        self._folder: str | None = None  # the code with which the parameters cell sets `output_dir`
         self._values: dict[str, Any] = {}  # of the parameters and checked sizes, as last seen and as JSON holds them
         self._versions: Counter[Source] = Counter()
         self._made_from: dict[str, Versions] = {}  # by variable
@@ -61,22 +65,48 @@ class NotebookState:
         in_functions = reads - reads_at_top_level(python)
         self._defined_later |= in_functions.difference(self._made_from, self._writes, self.parameters)
         self._reads = reads - (in_functions & self._defined_later)
-        self._looping = _loop_variables(python) & self._writes
+        self._looping = loop_variables(python) & self._writes
         self._held = {name: self._namespace[name] for name in self._looping & self._namespace.keys()}
         self._just_checked: dict[str, Any] = {}
         self._keeps_in: set[Path] = set()  # the experiments in which the running cell has kept something
+        self._fetched: set[tuple[Source, int]] = set()  # the sources of the rows that it got from `Experiment.frame`
 
     def start_cell(self, source: str, cell_id: str | None = None) -> None:
         self.executions += 1
         cell = Cell(cell_id or self.executions)
         self.outdate(cell)
-        self._enter(cell, python_or_nothing(source))
-        sets_folder = isinstance(self._assigned.get("output_dir"), ast.Constant) and "Experiment(" not in source
-        if sets_folder or source.startswith(INJECTED):
-            self.parameters = list(dict.fromkeys([*self.parameters, *self._assigned]))
+        self._enter(cell, python := python_or_nothing(source))
+        folder = None if "Experiment(" in source else folder_code(python)
+        self._note_parameters(source, folder)
+        self._previous = source if folder else ""
+
+    def _note_parameters(self, source: str, folder: str | None) -> None:
+        """The parameters cell replaces the list. Papermill's cell does not, nor does one that only moves the folder."""
+        has_header = source.startswith(INJECTED)
+        if not (folder or has_header):
+            return
+        names = list(self._assigned)
+        moves_folder = folder != self._folder and set(names) <= set(self.parameters) and (has_header or len(names) == 1)
+        if not folder or moves_folder or is_injected(source, self._previous):
+            names = list(dict.fromkeys([*self.parameters, *names]))
+        else:
+            self._folder = folder
+        for name in set(self.parameters).difference(names):
+            self._values.pop(name, None)
+            self.outdate(name)
+        for name in names:
+            self._made_from.pop(name, None)
+        self.parameters = names
+
+    def start_experiment(self, experiment: Path) -> None:
+        """It starts afresh, so a size that is no parameter is an ordinary variable until it is checked again."""
+        self.outdate(experiment)
+        for place, name in self._sizes:
+            if place.name == experiment.name and name not in self.parameters:
+                self._values.pop(name, None)
 
     def outdate(self, source: Source) -> None:
-        """An experiment starts afresh, or a cell runs again or has been deleted."""
+        """An experiment starts afresh, a parameter is gone, or a cell runs again or has been deleted."""
         self._versions[source] += 1
 
     def end_cell(self, succeeded: bool) -> None:
@@ -111,7 +141,7 @@ class NotebookState:
         """What the running cell's values are computed from."""
         own = [*(self._reads & self._values.keys()), *filter(None, more)]
         inherited = (self._made_from.get(name, ()) for name in self._reads - self._writes)
-        return frozenset((source, self._versions[source]) for source in own).union(*inherited)
+        return frozenset((source, self._versions[source]) for source in own).union(self._fetched, *inherited)
 
     def _note_value(self, name: str, value: Any) -> None:
         self._versions[name] += self._values.get(name, value) != value
@@ -145,6 +175,18 @@ class NotebookState:
         """The running cell keeps a result. Returns the cells that the result is computed from, itself included."""
         self._keeps_in.add(experiment)
         return frozenset(pair for pair in self._sources(self._cell) if isinstance(pair[0], Cell))
+
+    def note_fetching(self, experiment: Path, sources: Iterable[Versions]) -> None:
+        """The running cell gets kept rows. From here on, what it makes is computed from the cells that made them."""
+        self._fetched.add((experiment, self._versions[experiment]))
+        self._fetched.update(pair for versions in sources for pair in versions if pair[0] != self._cell)
+
+    def looped_values(self) -> dict[str, Any]:
+        """The parameters that the caller is inside a loop over, with their values in this turn."""
+        if not (names := self._looping & self._values.keys()):
+            return {}
+        names &= running_loop_variables(self._namespace)
+        return {name: value for name, value in self.current_values().items() if name in names}
 
     def outdated(self, versions: Versions) -> list[Source]:
         return [source for source, version in versions if version != self._versions[source]]

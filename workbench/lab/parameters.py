@@ -12,7 +12,7 @@ from IPython import get_ipython
 
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.lab import guard
-from workbench.lab.cell_code import python_or_nothing
+from workbench.lab.cell_code import python_or_nothing, reads_at_top_level
 
 INJECTED = "# Parameters\n"  # how the cell that papermill adds begins
 BRACKETS = {"[": "]", "(": ")", "{": "}"}
@@ -27,6 +27,14 @@ def assignments(source: str) -> dict[str, ast.expr]:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             found |= {target.id: node.value for target in targets if isinstance(target, ast.Name)}
     return found
+
+
+def folder_code(python: str) -> str | None:
+    """The code with which a cell sets `output_dir`. `output_dir = Path(output_dir)` only converts it."""
+    for statement in map(ast.unparse, ast.parse(python).body):
+        if "output_dir" in assignments(statement) and "output_dir" not in reads_at_top_level(statement):
+            return statement
+    return None
 
 
 def as_json(value: Any) -> Any:
@@ -58,15 +66,17 @@ def injected_names() -> set[str]:
     """The parameters that papermill set in this kernel, checked against the `parameters` cells before them."""
     cells = shell.user_ns["In"] if (shell := get_ipython()) else []
     for index, source in reversed(list(enumerate(cells))):
-        if source.startswith(INJECTED) and _follows_defaults(source, cells[index - 1]):
+        if is_injected(source, cells[index - 1]):
             known = {name for earlier in cells[:index] for name in assignments(python_or_nothing(earlier))}
             check_names(given := assignments(python_or_nothing(source)), known)
             return set(given)
     return set()
 
 
-def _follows_defaults(source: str, previous: str) -> bool:
+def is_injected(source: str, previous: str) -> bool:
     """A reader's own parameters cell may begin with the same comment as papermill's, and may be run twice in a row."""
+    if not source.startswith(INJECTED):
+        return False
     defaults = assignments(python_or_nothing(previous)).keys()
     overrides = not defaults.isdisjoint(["output_dir", *assignments(python_or_nothing(source))])
     return overrides and (guard.headless() or not previous.startswith(INJECTED))

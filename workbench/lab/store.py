@@ -94,6 +94,10 @@ class Store:
         self.results.takeaway = takeaway
         self._save()
 
+    def sources_of(self, experiment: str | None) -> set[Any]:
+        """Those of the rows that were kept under this name, or of all rows."""
+        return {kept.source for kept in self._rows if experiment in (None, kept.row.experiment)}
+
     def drop(self, is_outdated: Callable[[Any], object]) -> None:
         """Remove the rows and charts whose source is outdated. The files that hold them go to `earlier/`."""
         if not (outdated := set(filter(is_outdated, self._sources))):
