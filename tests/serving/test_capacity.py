@@ -112,3 +112,11 @@ def test_a_rate_for_long_prompts_holds_for_other_requests():
     rate = lab.highest_rate(lab.sweep_rates(serve, lab.Workload.random(500, 1, 2000, 20), targets), targets)
     others = lab.Workload.random(5000, 1, 2000, 20, seed=1)
     assert serve(others.at_rate(rate / 1.1)).meets(targets) and not serve(others.at_rate(rate / 0.9)).meets(targets)
+
+
+def test_a_lucky_short_test_near_saturation_does_not_count():
+    """Of 5,000 of these requests, 94% meet the targets at 7 a second, and 70% at 8."""
+    targets = lab.Targets(ttft=1, tpot=0.1)
+    workload = lab.Workload.random(500, prompt_tokens=2000, answer_tokens=20)
+    reports = [lab.simulate(wb.estimate("llama-3-8b", "h100"), workload.at_rate(rate)) for rate in (7, 8, 9)]
+    assert reports[1].meets(targets) and lab.highest_rate(reports, targets) == 7

@@ -86,7 +86,9 @@ def rates_finding(reports: Sequence[Report], targets: Targets) -> Finding:
             headline, f"For a long run with {exact(100 * targets.share)}% as the goal: {verdict.text}.", found
         )
     if found.rate is not None:
-        return _with_rate(found, found.rate, targets, "No higher rate was tried." * (found.rate >= reports[-1].rate))
+        advice = "No higher rate was tried. " * (found.rate >= reports[-1].rate)
+        advice += f"Tests of fewer than {LONG_RUN:,} requests do not settle it." * (count < LONG_RUN)
+        return _with_rate(found, found.rate, targets, advice)
     if not lowest.meets(targets) or verdict.text == "backlog grows":
         return _at_no_rate(found, lowest, targets)
     met = ", ".join(rate_text(report.rate) for report in reports if report.meets(targets))

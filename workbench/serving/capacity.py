@@ -40,10 +40,20 @@ class Capacity(NamedTuple):
         return self.narrow and self.requests >= LONG_RUN
 
 
-def _below_saturation(tests: Iterable[tuple[float, Judgement]], length: int) -> float:
-    """The highest rate that can count. A test shows a growing backlog only from about 2 / √n above saturation."""
-    growing = [rate for rate, found in tests if found.backlog_grows and not found.too_short]
-    return _tidy(min(growing, default=math.inf) / (1 + 2 / math.sqrt(length)), 3) + 1e-9
+def _highest_that_counts(tests: Iterable[tuple[float, Judgement]], length: int) -> float:
+    """Near its limit a queue settles slowly, so a test of n requests cannot judge the last few 1 / √n of the rate.
+
+    A growing backlog shows only from about 2 / √n above saturation. A test shorter than a long run can also be lucky,
+    so its rate must lie 3 / √n below the lowest that failed, or below the highest that was tried and had any miss.
+    """
+    tests = [(rate, found) for rate, found in tests if not found.too_short]
+    growing = min((rate for rate, found in tests if found.backlog_grows), default=math.inf)
+    highest = growing / (1 + 2 / math.sqrt(length))
+    if length < LONG_RUN:
+        strained = max((rate for rate, found in tests if not found.is_flawless), default=math.inf)
+        failed = min((rate for rate, found in tests if not found.passes), default=strained)
+        highest = min(highest, failed / (1 + 3 / math.sqrt(length)))
+    return _tidy(highest, 3) + 1e-9
 
 
 def capacity(reports: Iterable[Report], targets: Targets) -> Capacity:
@@ -56,7 +66,7 @@ def capacity(reports: Iterable[Report], targets: Targets) -> Capacity:
     length = max((len(report.requests) for report in reports), default=0)
     tests = [(report.rate, judge(report, targets)) for report in reports if len(report.requests) == length]
     ceiling, limit = next(((rate, found) for rate, found in tests if not found.passes), (math.inf, None))
-    passed = [(rate, found) for rate, found in tests if rate < ceiling and rate <= _below_saturation(tests, length)]
+    passed = [(rate, found) for rate, found in tests if rate < ceiling and rate <= _highest_that_counts(tests, length)]
     low = max((rate for rate, found in passed if found.surely_passes), default=None)
     high = min((rate for rate, found in tests if found.surely_fails), default=None)
     rate = passed[-1][0] if passed and length >= LONG_RUN else low
@@ -122,7 +132,8 @@ class _Round:
         while high / low > self._resolution and low < (middle := self.test(math.sqrt(low * high))) < high:
             low, high = (middle, high) if self.judged[middle].passes else (low, middle)
 
-        if low > (most := _below_saturation(self.judged.items(), len(self._workload))):
+        limit = low
+        if low > (most := _highest_that_counts(self.judged.items(), len(self._workload))):
             low = self.test(most)
 
         step = max(self._resolution, 1 + 0.45 * SETTLED)  # two of these steps stay within a settled range
@@ -131,7 +142,7 @@ class _Round:
         known = [found for rate, found in self.judged.items() if high <= rate <= low * step]
         if not any(found.surely_fails or found.too_short for found in [self.judged[high], *known]):
             self._walk(low, step, until=lambda found: found.surely_fails or found.too_short)
-        return low
+        return limit
 
     def add_light_loads(self, limit: float) -> None:
         """So that a chart of the tests shows the knee."""
