@@ -116,7 +116,7 @@ def test_a_pasted_line_runs(capsys):
         ("--numa distribute", "lacks --numa"),
         ("--list-devices", "--list-devices"),
         ("-rtr 0", "lacks -rtr 0"),
-        ("-mla 2", "lacks -mla"),
+        ("-mla 2", "no flag -mla"),
         ("-ojson -r x", "-r/--repetitions"),
         ("-ngl -1,1 --device cpu", "-ngl and --device"),
         ("-o sql", "-o/--output"),
@@ -188,3 +188,10 @@ def test_a_chart_keeps_the_file_that_had_its_name(tmp_path):
     (tmp_path / "c.svg").write_text("mine")
     assert main([*TINY, "-p", "4", "-b", "2,4", "--chart", str(tmp_path / "c.svg")]) == 0
     assert [path.read_text() for path in tmp_path.glob("earlier/*/c.svg")] == ["mine"]
+
+
+@pytest.mark.parametrize("flag", ["-poll", "-ngld", "-mla", "-tgb"])
+def test_an_unknown_flag_is_named_and_not_the_one_that_it_starts_with(capsys, flag):
+    with pytest.raises(SystemExit):
+        main([*TINY, flag, "4"])
+    assert flag in capsys.readouterr().err.splitlines()[-1]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from workbench.cli import batch, bench, estimate, generate, gpu_check, lessons, load, marks, models, perplexity
-from workbench.cli.llama_bench import with_layer_lists_joined
+from workbench.cli.llama_bench import Parser, with_layer_lists_joined
 from workbench.errors import WorkbenchError
 from workbench.files import announce
 from workbench.signals import exit_status, terminate_as_interrupt
@@ -16,9 +16,7 @@ from workbench.version import __version__
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
-        prog="workbench", description="Learn and measure how an LLM engine runs.", allow_abbrev=False
-    )
+    top = Parser(prog="workbench", description="Learn and measure how an LLM engine runs.", allow_abbrev=False)
     top.add_argument("--version", action="version", version=f"workbench {__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
@@ -38,10 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors=errors)  # not every console can show every character
-    top = parser()
-    arguments, unknown = top.parse_known_args(with_layer_lists_joined(sys.argv[1:] if argv is None else argv))
-    if unknown and "jupyter_options" not in arguments:  # only `lab` passes options on
-        top.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments, unknown = parser().parse_known_args(with_layer_lists_joined(sys.argv[1:] if argv is None else argv))
     arguments.jupyter_options = unknown
     try:
         with terminate_as_interrupt(), warnings.catch_warnings():

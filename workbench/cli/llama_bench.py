@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 MOST_VALUES = 10_000  # in one list, and measurements in one command
 
@@ -35,9 +35,7 @@ FIXED = {
     "-hft --hf-token": Fixed((), "log in with `hf auth login`, or set HF_TOKEN"),
     "--numa": Fixed((), "use numactl"),
     "-ot --override-tensor -fitt --fit-target -fitc --fit-ctx -rpc --rpc": Fixed((), "it uses one device"),
-    # These are ik_llama.cpp's. argparse would read -rtr as -r tr, and complain about a flag that was not typed.
-    "-rtr --run-time-repack": Fixed(("1",), "it always packs its weights"),
-    "-mla -fmoe -mqkv -muge -rcache -tgb -thp": Fixed((), "only ik_llama.cpp has that setting"),
+    "-rtr --run-time-repack": Fixed(("1",), "it always packs its weights"),  # ik_llama.cpp's
 }
 
 
@@ -80,6 +78,31 @@ def with_layer_lists_joined(command: Sequence[str]) -> list[str]:
             word = f"{joined.pop()}={word}"
         joined.append(word)
     return joined
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse reads an unknown `-poll` as `-p oll`, and complains about -p. This names the flag that was typed."""
+
+    flags: frozenset[str] = frozenset()
+    typed: Sequence[str] = ()
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
+        self.flags = self.flags.union(flags)
+        return super().add_argument(*flags, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.typed = args or ()
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown and "jupyter_options" not in arguments:  # only `lab` passes options on
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        for word in self.typed:
+            is_unknown = re.fullmatch("-[a-z]{2,}", word) and word not in self.flags
+            if is_unknown and re.match(f"unrecognized|ambiguous|argument {word[:2]}/", message):
+                message = f"there is no flag {word}. Leave it out."
+        super().error(message)
 
 
 def _only(flag: str, fixed: Fixed) -> Callable[[str], str]:
