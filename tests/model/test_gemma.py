@@ -67,7 +67,7 @@ def test_tokens_and_chats_are_transformers(folder):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text) and ours.decode(ours.encode(text)) == text
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    assert ours.encode("a</s>") == theirs.encode("a</s>")
+    assert ours.encode("a</s>") == theirs.encode("a</s>") and ours.encode("</s>")[-1] not in ours.end_tokens
     assert theirs.convert_tokens_to_ids("<end_of_turn>") in ours.end_tokens
 
 

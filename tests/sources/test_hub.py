@@ -255,3 +255,11 @@ def test_the_command_follows_the_clients_own_variables(hub, tmp_path):
     settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hf"}
     python("-m", "workbench", "convert", "owner/repo", "-o", tmp_path / "m.gguf", HF_HUB_OFFLINE=0, **settings)
     assert wb.load(tmp_path / "m.gguf").name == "repo"
+
+
+def test_a_type_takes_the_repositorys_file_of_that_type_and_a_conversion_says_its_source(hub):
+    files = {f"m-{name.upper()}.gguf": wb.load("synth:tiny", name).path for name in ("q4_k_m", "q8_0")}
+    hub.repo("owner/repo", files)
+    real, converted = wb.load("owner/repo", "q8_0"), wb.load("owner/repo", "f16")
+    assert (real.path.name, converted.path.name) == ("m-Q8_0.gguf", "m-Q4_K_M.gguf")
+    assert converted.name.endswith("(from Q4_K_M)") and "from" not in real.name

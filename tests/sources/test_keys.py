@@ -108,3 +108,8 @@ def test_other_routing_is_refused(change):
 def test_a_key_that_changes_nothing_is_accepted(architecture, changes):
     config = replace(ODD, architecture=architecture, layers=5)
     assert config_from(config, changes) == config_from(config, {})
+
+
+def test_qwen_1_5_loads_with_the_key_that_llama_cpp_ignores():
+    config = SHAPES["qwen2.5-0.5b"]
+    assert config_from(config, {"qwen2.use_parallel_residual": True}) == config_from(config, {})

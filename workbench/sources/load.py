@@ -30,6 +30,7 @@ from workbench.outputs import replacing
 from workbench.sources import hub
 from workbench.sources.config_keys import REVISION_KEY, read_config, read_partial_config
 from workbench.sources.convert import REVISION, Settings, convert_folder, read_settings
+from workbench.sources.gguf_choice import matching_models
 from workbench.sources.gguf_reader import GGUFFile, read_leading_keys
 from workbench.sources.gguf_split import part_paths, read_all_parts
 from workbench.sources.gguf_writer import converted_matrices
@@ -129,10 +130,13 @@ def _hub_gguf(repo: hub.Repo, wanted: str | None) -> GGUFFile:
     return read_all_parts(paths[0])
 
 
-def _hub_model(repo: hub.Repo, weight_type: str) -> GGUFFile:
+def _hub_model(repo: hub.Repo, asked: str | None) -> GGUFFile:
+    """From a repository of GGUF files, take the file of the type that was asked for, if there is one."""
+    weight_type = asked or DEFAULT_TYPE
     path = entry(repo.name.replace("/", "--"), weight_type)
     if not path.exists() and repo.holds_only_gguf:
-        return _hub_gguf(repo, None if weight_type in WEIGHT_TYPES else weight_type)
+        must_convert = asked in WEIGHT_TYPES and not matching_models(repo.sizes, asked)
+        return _hub_gguf(repo, None if must_convert else asked)
     kind = _convertible(repo.name, weight_type)
     return cached(path, lambda output: convert_folder(*_fetch_folder(repo, kind), kind, output), _has_this_revision)
 
@@ -148,8 +152,9 @@ def _synthetic(name: str, config: Config, weight_type: str, make: Callable[[Path
     return cached(entry(f"synth-{name}", weight_type), make, lambda file: has_shape(file, config))
 
 
-def _open(source: Source | None, weight_type: str) -> GGUFFile:
-    """The GGUF file for `source`. What has to be made first is made in `weight_type`, and kept in the cache."""
+def _open(source: Source | None, asked: str | None) -> GGUFFile:
+    """The GGUF file for `source`. What has to be made first is made in the type asked for, and kept in the cache."""
+    weight_type = asked or DEFAULT_TYPE
     named = DEFAULT_MODEL if source is None else source
     if not isinstance(named, str | os.PathLike) or not str(named):
         raise WorkbenchError(f"A model is named by a path or a Hugging Face id, not by {source!r:.60}.")
@@ -160,7 +165,7 @@ def _open(source: Source | None, weight_type: str) -> GGUFFile:
         repo, _, wanted = named.partition(":")
         return _hub_gguf(hub.Repo(repo), wanted or None)
     if is_hub_id(named):
-        return _hub_model(hub.Repo(str(named)), weight_type)
+        return _hub_model(hub.Repo(str(named)), asked)
     path = path_of("A model", named)
     if os.path.isfile(path / "config.json") or os.path.isfile(path / "adapter_config.json"):
         return _folder_model(path, weight_type)
@@ -186,11 +191,7 @@ def _model(file: GGUFFile, weight_type: str | None) -> Model:
     foreign = {tensor.kind for tensor in stored.values()} - set(FORMATS)
     mix = label if label and runs_as_labelled(label, stored.values()) else None
     name = file.get("general.name", str, file.path.stem)
-    if (label and not mix) or stored_type not in {
-        label,
-        *WEIGHT_FORMATS,
-    }:  # its rows must not pass for those of a real Q8_0 file
-        name += f" (from {stored_type.upper()})"
+    is_other_type = bool(label and not mix) or stored_type not in {label, *WEIGHT_FORMATS}
 
     kind = WIDENED_TO
     run = [tensor.converted(kind) if tensor.kind in foreign else tensor for tensor in stored.values()]
@@ -199,6 +200,9 @@ def _model(file: GGUFFile, weight_type: str | None) -> Model:
         kind = _convertible(file.path, weight_type)
         run = converted_matrices(stored.values(), kind)
         mix = weight_type if kind in LOW_BIT & {tensor.kind for tensor in run} else None
+        is_other_type |= bool(label) and weight_type != stored_type
+    if is_other_type:  # its rows must not pass for those of a real file of the type that runs
+        name += f" (from {stored_type.upper()})"
 
     tensors = dict(zip(stored, run, strict=True))
     model = Model(name, file.path, part_paths(file.path), config, tensors, Tokenizer(file), mix, stored_type)
@@ -215,7 +219,7 @@ def load(source: Source | None = None, weight_type: str | None = None) -> Model:
     sources get "f16". A type that only llama.cpp can make, such as "q4_k_m", needs a source that has it already.
     """
     weight_type = None if weight_type is None else weight_type_named(weight_type)
-    return _model(_open(source, weight_type or DEFAULT_TYPE), weight_type)
+    return _model(_open(source, weight_type), weight_type)
 
 
 def load_slice(shape: str | Config, weight_type: str, layers: int | None = None) -> Model:

@@ -74,6 +74,8 @@ def refuse_unused_keys(file: GGUFFile, config: Config, used: Collection[str]) ->
     ignored = {*used, *HARMLESS}
     if config.architecture == "qwen3moe":  # some files carry this over from Qwen2, and have no such tensors
         ignored.add("expert_shared_feed_forward_length")
+    if config.architecture == "qwen2":  # Qwen1.5's files carry this, and llama.cpp does not read it for them
+        ignored.add("use_parallel_residual")
     absent_parts = OTHER_PARTS if config.experts else (*OTHER_PARTS, "expert_")
     for name, value in file.metadata.items():
         if name.startswith(ROTATED_WEIGHTS):

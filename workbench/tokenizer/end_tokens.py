@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from workbench.tokenizer import pipeline
 from workbench.tokenizer.metadata import Metadata
 
 # Chat models end a turn with one of these, and files often name only one end token.
@@ -31,4 +32,6 @@ def spelled_ends(file: Metadata, spellings: Collection[str]) -> set[str]:
     vocabulary = set(spellings)
     unnamed = [own for role, own in BY_ROLE.items() if f"tokenizer.ggml.{role}_token_id" not in file.metadata]
     excepted = {spelling for spelling, signs in EXCEPTIONS.items() if any(map(vocabulary.issuperset, signs))}
+    if pipeline.KEY in file.metadata and "<end_of_turn>" in vocabulary:
+        excepted.add("</s>")  # a converted Gemma 3 follows transformers, for which it is an HTML tag
     return (ALWAYS.union(*unnamed) - excepted) & vocabulary
