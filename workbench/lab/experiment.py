@@ -1,8 +1,7 @@
 """`lab.Experiment`: time arms in turns, record anything else, and keep it all with its charts and a takeaway."""
 
-import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,33 +12,21 @@ from IPython.display import display
 from matplotlib.figure import Figure
 from pandas import DataFrame
 
-from workbench.backends.factory import backend_for
-from workbench.engine.engine import Engine
-from workbench.errors import WorkbenchError, instance_of, path_of, truth_value, whole_number
+from workbench.errors import WorkbenchError, instance_of, path_of, truth_value
 from workbench.files import file_name
 from workbench.lab import guard, views
 from workbench.lab.drawing import style
 from workbench.lab.notebook_state import Versions, notebook_state
-from workbench.lab.parameters import as_json, from_text, injected_names, name_list, size_list
+from workbench.lab.parameters import as_json
+from workbench.lab.sizing import Sizing
 from workbench.lab.store import IMAGE_KINDS, Store
 from workbench.measure.machine import describe_machine, machine_text
-from workbench.measure.turns import MOST_REPEATS, Arm, time_arms
-from workbench.model.model import Model
+from workbench.measure.turns import Arm, time_arms
 from workbench.results.format import Chart, Measurement, Results, now
 from workbench.results.frames import Data, claimed_ratios, from_frame, samples_of, to_frame
 from workbench.results.statistics import DISTURBED, INCONCLUSIVE, is_disturbed, is_inconclusive
 
-QUICK_REPEATS = 2
-BECAUSE_QUICK = "Because quick is True"
-BECAUSE_CAPPED = "Because nothing above {} can run here"
-USUAL_STEP_SECONDS = 0.010  # of one row. Up to this, a lesson's default sizes take under two minutes.
-
 Arms = Mapping[Any, Callable[[], object] | Arm] | Iterable[Arm]
-
-
-def _flag(name: str, value: Any) -> bool:
-    """Plain papermill passes `-p quick false` on as text."""
-    return truth_value(name, from_text(value) if isinstance(value, str) else value)
 
 
 def measure(
@@ -66,11 +53,6 @@ def measure(
     return to_frame(time_arms(arms, repeats, metric))
 
 
-def _say_change(name: str, asked: Any, used: Any, reason: str) -> None:
-    if used != asked:
-        print(f"{reason}, {name} is {used} and not {asked}.")
-
-
 def _text(name: str, value: Any) -> str:
     return instance_of(name, value, str, "text")
 
@@ -85,7 +67,7 @@ def _with_conditions(row: Measurement, values: dict[str, Any]) -> Measurement:
     return row
 
 
-class Experiment:
+class Experiment(Sizing):
     """Its results go to `output_dir`/`name`.json and .csv. In a notebook, they include the parameters cell's values.
 
     A new experiment starts afresh: it holds nothing of an earlier one with the same name.
@@ -98,14 +80,9 @@ class Experiment:
             shell.extension_manager.load_extension(guard.__name__)
         self.name = file_name("An experiment's name", name)
         self.folder = path_of("output_dir", output_dir)
-        self.set_by_caller = injected_names()
-        self.quick = _flag("quick", quick)
-        asked = whole_number("repeats", repeats, 1, MOST_REPEATS)
-        self.repeats = min(asked, QUICK_REPEATS) if self._shrinks("repeats") else asked
-        _say_change("repeats", asked, self.repeats, BECAUSE_QUICK)
+        super().__init__(repeats, quick)
         parameters = {"repeats": self.repeats, "quick": self.quick}
         self.store = Store(self.folder, Results(self.name, now(), parameters, describe_machine()))
-        self._step_seconds = 0.0
         self._sizes: dict[str, Any] = {}  # the checked ones
         self._allowed: dict[str, list[Any]] = {}  # by notebook variable: the values that it may hold
         self._has_started = False  # whether something has been kept, which fixes the parameters
@@ -116,107 +93,18 @@ class Experiment:
             self._first_values = self._state.current_values()
             self._state.start_experiment(self._place)
 
-    def fit_to(self, model: Model, threads: int | None = None, fit: bool = True, device: str = "cpu") -> None:
-        """Time a few steps. Where they are slow, sizes at their `default` shrink to match. A GPU needs no fitting."""
-        instance_of("model", model, Model, "a model from wb.load()")
-        fit = _flag("fit", fit)
-        self._step_seconds = 0.0
-        if fit and not self.quick and backend_for(device) == "numba":
-            engine = Engine(model, context=1, threads=threads)
-            (step,) = time_arms([Arm("step", lambda: engine.decode(0), unit="s", before=engine.reset)], 8)
-            self._step_seconds = step.low
-
-    def _divisor(self, name: str, is_default: bool) -> int:
-        """A power of two, so that similar machines measure the same sizes."""
-        slowness = self._step_seconds / USUAL_STEP_SECONDS if is_default and name not in self.set_by_caller else 1
-        return 2 ** math.ceil(math.log2(max(slowness, 1)))
-
-    def _because_slow(self) -> str:
-        return f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
-
-    def size(
-        self,
-        name: str,
-        value: Any,
-        quick: int,
-        low: int = 1,
-        own: int | None = None,
-        default: int | None = None,
-        high: int | None = None,
-    ) -> int:
-        """Check a size parameter, and return the size to use, which is also the one that is saved.
-
-        Unless `-p` set it, `own` takes its place, or it shrinks in a quick run or on a slow machine, at most to
-        `quick`. Whoever set it, a size above `high` becomes `high`.
-        """
-        asked = used = whole_number(_text("A size's name", name), value, whole_number("low", low, 0))
-        quick = whole_number(f"The quick size of {name}", quick, 0)
-        if default is not None:
-            whole_number(f"The default of {name}", default, 0)
-        reason = BECAUSE_QUICK
-        if own is not None and name not in self.set_by_caller:
-            used = whole_number(name, own, low)
-            reason = "To fit your prompt_file"
-        elif (divisor := self._divisor(name, asked == default)) > 1:
-            used = max(asked // divisor, quick)
-            reason = self._because_slow()
-        elif self._shrinks(name):
-            used = min(asked, quick)
-        if high is not None and used > whole_number(f"The limit of {name}", high, low):
-            used = int(high)
-            reason = BECAUSE_CAPPED.format(high)
-        return self._settle(name, asked, used, reason)
-
-    def sizes(
-        self,
-        name: str,
-        value: Any,
-        quick: list[int],
-        low: int = 1,
-        default: list[int] | None = None,
-        high: int | None = None,
-    ) -> list[int]:
-        """Check a list of sizes as `size` checks one. The result is sorted, and holds each size once."""
-        asked = used = size_list(_text("A size's name", name), value, whole_number("low", low, 0))
-        quick = size_list(f"the quick sizes of {name}", quick, 0)
-        default = None if default is None else size_list(f"the default sizes of {name}", default, 0)
-        reason = BECAUSE_QUICK
-        if (divisor := self._divisor(name, asked == default)) > 1:
-            divisor = min(divisor, max(asked[-1] // quick[-1], 1))
-            used = sorted({max(size // divisor, min(size, quick[0])) for size in asked})
-            reason = self._because_slow()
-        elif self._shrinks(name):
-            used = quick
-        if high is not None and max(used) > whole_number(f"The limit of {name}", high, low):
-            used = sorted({min(size, int(high)) for size in used})
-            reason = BECAUSE_CAPPED.format(high)
-        return self._settle(name, asked, used, reason)
-
-    def names(self, name: str, value: Any, choices: Collection[str], quick: list[str]) -> list[str]:
-        """Check a list of names among `choices`. Unless `-p` set it, a quick run uses `quick`."""
-        if isinstance(choices, str) or not np.iterable(choices) or not all(isinstance(c, str) for c in choices):
-            raise WorkbenchError(f"choices must be a list of names, not {choices!r:.60}.")
-        names = name_list(_text("A list's name", name), value, choices)
-        quick = name_list(f"the quick names of {name}", quick, choices)
-        return self._settle(name, names, quick if self._shrinks(name) else names, BECAUSE_QUICK)
-
-    def _shrinks(self, name: str) -> bool:
-        return self.quick and name not in self.set_by_caller
-
-    def _settle(self, name: str, asked: Any, used: Any, reason: str) -> Any:
+    def _note_size(self, name: str, used: Any) -> None:
         self._drop_outdated()
         if self.store.results.rows and (earlier := self._sizes.get(name, used)) != used:
             raise WorkbenchError(
                 f"This experiment has rows with {name} = {earlier}, so {name} cannot become {used}. "
                 "Make a new experiment for it, or vary it as a condition of the rows."
             )
-        _say_change(name, asked, used, reason)
         self.store.results.parameters[name] = self._sizes[name] = as_json(used)
         if self._state:
             # Until the caller assigns the result, the notebook's variable holds what was asked for.
             self._allowed[name] = [as_json(used), self._state.values().get(name)]
             self._state.note_size(self._place, name, used)
-        return used
 
     def measure(self, experiment: str, arms: Arms, **options: Any) -> DataFrame:
         """`lab.measure` with this experiment's repeats. The result is kept."""
