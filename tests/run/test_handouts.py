@@ -12,7 +12,7 @@ from tests.solutions import solved
 from workbench.cli import main
 from workbench.lab.exercises.judge import verdict
 from workbench.lab.exercises.own import from_checker
-from workbench.run.copies import as_added
+from workbench.run.copies import COPIED, as_added
 from workbench.run.notebooks import all_lessons, find_lesson, read_notebook
 
 COPY = ["lab", "out", "--copy-only"]
@@ -50,6 +50,17 @@ def test_a_student_who_opens_a_hand_out_gets_no_solutions():
     assert main(HAND_OUT) == 0
     before = contents("out")
     assert main(COPY) == 0 and contents("out") == before
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["deleted", "new"])
+@pytest.mark.parametrize("made_by", [COPY, HAND_OUT], ids=["with solutions", "a hand-out"])
+def test_a_missing_lesson_has_solutions_only_if_the_folder_had_them(made_by, is_recorded):
+    assert main(made_by) == main(COPY) == 0
+    before = (copy := Path("out", LESSON.name)).read_bytes()
+    copy.unlink()
+    if not is_recorded:
+        Path("out", COPIED).unlink()
+    assert main(COPY) == 0 and copy.read_bytes() == before
 
 
 def with_outputs():
@@ -112,6 +123,24 @@ def test_a_filled_in_exercise_is_refused(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "cells",
+    [["x = None", "x = math.sqrt(16)", "check('q', x)"], ["def f(): return math.sqrt(16)", "check('q', f)"]],
+    ids=["in a cell", "in the checker"],
+)
+def test_an_answer_that_raises_without_the_solution_cells_is_refused(capsys, cells):
+    write_notebook("a.ipynb", SETUP, tagged("solution", "import math\nlab.exercise('q', lambda f: f() == 4)"), *cells)
+    assert_refused(capsys, "Cannot tell whether q is blank", "--add", "a.ipynb")
+
+
+@pytest.mark.slow
+def test_a_right_number_that_cannot_be_hidden_is_refused(capsys):
+    checkers = "n = 4\nf = bool\nlab.exercise('q', n)\nlab.exercise('r', f)\nlab.exercise('s', 4)"
+    write_notebook("a.ipynb", SETUP, checkers + "\nlab.exercise('t', abs(-4))")
+    assert_refused(capsys, "the right number of q, t in", "--add", "a.ipynb")
+
+
+@pytest.mark.slow
 def test_blank_exercises_and_starting_code_are_handed_out(capsys):
     checkers = [tagged("solution", wanting_four("q")), wanting_four("r")]
     cells = ["x = None", tagged("solution", "x = 2 + 2"), "check('q', x)", tagged("exercise", "check('r', 0)")]
@@ -130,10 +159,16 @@ def test_blank_exercises_and_starting_code_are_handed_out(capsys):
         "exercise(name='q', checker=1.2345e3)",
         "exercise(\n    'q',\n    (2000 + 469) / 2,\n)",
         "exercise('q', 2469 / (1 + 1))",
+        "exercise(\n    'q',\n    1234.5  # bytes (µ)\n)",
+        "exercise('q', hint='µ)', checker=1234.5)",
+        "%time exercise('q', (2469 << 1) / 4);",
     ],
 )
 def test_a_right_number_is_hidden_and_still_judges(call):
     (cell,) = nbformat.reads(as_added(Path(write_notebook("a.ipynb", call)), solutions=False), 4).cells
     assert not re.search("234|469", cell.source)
-    judge = eval(cell.source, {"exercise": lambda name, checker, hint="": from_checker(checker, hint, 0)})
+    judge = eval(
+        cell.source.removeprefix("%time ").rstrip(";"),
+        {"exercise": lambda name, checker, hint="": from_checker(checker, hint, 0)},
+    )
     assert [verdict(judge, answer)[0] for answer in (1234.5, 1234)] == ["passed", "failed"]

@@ -54,6 +54,8 @@ def test_measurements_that_nothing_needs_are_left_out(answer):
         "def answer(): return rate",
         "%time answer = rate",
         "answer = eval('rate')",
+        "answer = len(wb.read_results(folder))",
+        "def answer(): return open('results/w.csv').read()",
     ],
 )
 def test_measurements_run_for_an_answer_that_uses_them(answer):
@@ -69,6 +71,15 @@ def test_a_measurement_runs_if_it_overwrites_the_answer():
 def test_a_measurement_runs_for_a_function_that_was_defined_before_it():
     cells = [SETUP, "def answer(): return rate", FIRST, SECOND, CHECK]
     assert chosen(*cells) == cells
+
+
+@pytest.mark.parametrize("measurement", ["table['a'] = 4", "fill()", "fill_all()"])
+def test_a_measurement_runs_if_it_or_its_functions_could_change_the_answer(measurement):
+    sources = ["import os  # no table", "table = {}", "def fill(): table['a'] = 4", "fill_all = lambda: fill()"]
+    cells = [Cell(1, "rows = 4  # of the table", frozenset(["parameters"]))]
+    cells += [Cell(number, source) for number, source in enumerate(sources, 2)]
+    cells += [Cell(6, measurement, frozenset(["measurement"])), Cell(7, "check('q', len(table))")]
+    assert to_run(cells, measurements([cells])) == cells
 
 
 def test_an_edited_measurement_runs_with_those_that_it_needs():

@@ -51,6 +51,7 @@ ANSWERS = {
     "filled": ["d = {}\ndef fill(): d['k'] = 4", "fill()", "x = d['k']"],
     "through_global": ["x = 0\ndef put():\n    global x\n    x = 4", "put()"],
     "file": ["x = int(open('data/four.txt').read())"],
+    "empty_folder": ["x = open('out/x', 'w').write('four')"],
     "module": ["from helper import FOUR as x"],
     "written": ["%%writefile made.py\nmade = 4", "%run made.py", "x = made"],
     "magics": ["%%time\nx = 2", "%time x *= 2"],
@@ -68,6 +69,7 @@ def test_marks_are_those_of_run_all_and_the_students_files_stay_as_they_are():
     write_notebook("ada/work.ipynb", SETUP, wanting_four(*ANSWERS), *cells)
     Path("ada/helper.py").write_text("FOUR = 4")
     Path("ada/data").mkdir()
+    Path("ada/out").mkdir()
     Path("ada/data/four.txt").write_text("4")
     before = contents("ada")
 
@@ -75,6 +77,33 @@ def test_marks_are_those_of_run_all_and_the_students_files_stay_as_they_are():
     assert contents("ada") == before
     assert found == {name: "failed" if "wrong" in name else "passed" for name in ANSWERS}
     assert found == run_all(Path("ada/work.ipynb"))
+
+
+@pytest.mark.slow
+def test_measurements_run_after_all_if_an_answer_raises_without_them():
+    measurement = tagged("measurement", "open('saved', 'w').write('4')")
+    write_notebook("key.ipynb", SETUP, wanting_four("q"), measurement)
+    write_notebook("a.ipynb", SETUP, measurement, "x = None", "x = int(open('saved').read())", "check('q', x)")
+    assert marks("a.ipynb", "--key", "key.ipynb")["a.ipynb"] == {"q": ("passed", "")}
+
+
+@pytest.mark.slow
+def test_a_hand_in_has_its_own_parameters_after_a_key_that_has_some():
+    start = [tagged("parameters", "n = 4\noutput_dir = 'results'"), SETUP + "\nrun = lab.Experiment('w', output_dir)"]
+    write_notebook("key.ipynb", *start, wanting_four("q"))
+    write_notebook("a.ipynb", *start, "for n in (1, 2): print(n)", "check('q', n)")
+    assert marks("a.ipynb", "--key", "key.ipynb")["a.ipynb"] == {"q": ("passed", "")}
+
+
+@pytest.mark.parametrize("may_link", [True, False], ids=["key", "hand-in"])
+def test_a_large_model_is_linked_for_the_teacher_and_copied_for_a_student(monkeypatch, may_link):
+    monkeypatch.setattr(markers, "MOST_BYTES", 10**5)
+    monkeypatch.setattr(markers, "LARGE_BYTES", 10**4)
+    notebook = Path(write_notebook("own/a.ipynb", "pass"))
+    Path("own/model.gguf").write_bytes(bytes(10**6))
+    markers.folder_of(notebook, [], may_link).copy_to(Path("copy"))
+    assert Path("copy/model.gguf").stat().st_size == 10**6
+    assert [path.name for path in Path("copy").iterdir() if path.is_symlink()] == ["model.gguf"] * may_link
 
 
 @pytest.mark.slow
@@ -217,7 +246,7 @@ def test_earlier_sheets_are_kept_and_a_sheet_in_use_is_refused(capsys):
 def test_a_folder_that_is_too_large_to_copy_is_named(monkeypatch):
     monkeypatch.setattr(markers, "MOST_BYTES", 10**5)
     shutil.copy(find_lesson("3"), "a.ipynb")
-    Path("model.gguf").write_bytes(bytes(10**6))
+    Path("film.mp4").write_bytes(bytes(10**6))
     found = marks("a.ipynb")["a.ipynb"]
     assert_marks(found, dict.fromkeys(["knee", "packed_prefill"], ("not run", "a folder of its own")))
 

@@ -207,7 +207,8 @@ class NotebookState:
 
 
 @functools.cache
-def _follow(shell: Any) -> NotebookState:
+def _follow(shell: Any) -> tuple[NotebookState, dict[str, Any]]:
+    """The state, and the callbacks that keep it current, by event."""
     state = NotebookState(shell.user_ns)
     *earlier, running = shell.user_ns["In"]
     for source in earlier:
@@ -223,11 +224,24 @@ def _follow(shell: Any) -> NotebookState:
         cell_id = getattr(info, "cell_id", None) or request.get("cellId") or request.get("colab", {}).get("cell_id")
         state.start_cell(info.raw_cell, cell_id)
 
-    shell.events.register("pre_run_cell", start)
-    shell.events.register("post_run_cell", lambda result: state.end_cell(bool(result and result.success)))
-    return state
+    def end(result: Any) -> None:
+        state.end_cell(bool(result and result.success))
+
+    callbacks = {"pre_run_cell": start, "post_run_cell": end}
+    for event, callback in callbacks.items():
+        shell.events.register(event, callback)
+    return state, callbacks
+
+
+def forget_notebook() -> None:
+    """Another notebook is about to run in this kernel, with variables of its own."""
+    if _follow.cache_info().currsize:
+        shell: Any = get_ipython()
+        for event, callback in _follow(shell)[1].items():
+            shell.events.unregister(event, callback)
+        _follow.cache_clear()
 
 
 def notebook_state() -> NotebookState | None:
     """This kernel's state, or None outside a notebook. The first call catches up on the cells that have run."""
-    return _follow(shell) if (shell := get_ipython()) else None
+    return _follow(shell)[0] if (shell := get_ipython()) else None

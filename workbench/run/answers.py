@@ -15,6 +15,8 @@ from IPython import get_ipython
 
 from workbench.lab import exercises
 from workbench.lab.exercises.judge import Exercise, raised, verdict
+from workbench.lab.exercises.own import RightNumber
+from workbench.lab.notebook_state import forget_notebook
 
 NEEDS_KEY = "It is no exercise of the course. Name the teacher's notebook, with its checker, with --key."
 
@@ -57,6 +59,7 @@ class Recorder:
         return ("failed" if status == "interrupted" else status), message
 
     def _new_namespace(self) -> None:
+        forget_notebook()
         self._shell.init_create_namespaces()
         self._shell.init_sys_modules()
         self._shell.history_manager.reset(new_session=False)
@@ -74,8 +77,8 @@ class Recorder:
         self._is_in_key = False
         self._from_key |= exercises.ADDED
         exercises.ADDED.clear()
-        for name in self._from_key:
-            self._write(added=name)
+        for name, checker in self._from_key.items():
+            self._write(added=name, checker="number" if isinstance(checker, RightNumber) else "function")
         folder, sys.path[:], python_state, numpy_state = self._before_key
         os.chdir(folder)
         random.setstate(python_state)

@@ -111,6 +111,13 @@ def _refreshed(lesson: Path, copy: Path, made_from: Fingerprints, solutions: boo
     return _Copy(as_copied(lesson, solutions and has_solutions), solutions and has_solutions, has_outputs)
 
 
+def _with_solutions(missing: Sequence[Path], record: dict[str, Fingerprints]) -> dict[Path, bool]:
+    """A lesson that the folder lacks gets solutions if its last copy had them. A new one follows the other copies."""
+    recorded = [lesson for lesson in all_lessons() if missing and lesson.name in record]
+    had = {lesson: any(record[lesson.name].values()) for lesson in recorded if len(current_versions(lesson)) > 1}
+    return {lesson: had.get(lesson, not had or any(had.values())) for lesson in missing}
+
+
 def _added(notebook: Path, copy: Path, solutions: bool) -> _Copy:
     """In a hand-out, the file that it replaces is known to be an unedited copy, whose solutions must not be kept."""
     texts = [as_added(notebook, kept) for kept in (False, True)]
@@ -134,19 +141,21 @@ def copy_lessons(folder: Path, solutions: bool = True, added: Collection[Path] =
     to_write = {notebook.name: _added(notebook, folder / notebook.name, solutions) for notebook in added}
     record |= {ADDED + name: {fingerprint(new.text): new.has_solutions} for name, new in to_write.items()}
     updated = []
-    for lesson in (lesson for lesson in [*course_pages(), *all_lessons()] if lesson.name not in to_write):
+    lessons = [lesson for lesson in [*course_pages(), *all_lessons()] if lesson.name not in to_write]
+    missing = [lesson for lesson in lessons if not os.path.lexists(folder / lesson.name)]
+    for lesson in (lesson for lesson in lessons if lesson not in missing):
         copy = folder / lesson.name
         found = read_copy(copy)[0]
-        new: _Copy | None = _Copy(as_copied(lesson, solutions), solutions)
         if found in record.get(ADDED + lesson.name, {}):  # the teacher's version takes the lesson's place
             continue
-        if os.path.lexists(copy):
-            new = _refreshed(lesson, copy, record.get(lesson.name, {}), solutions)
-        if new:
+        if new := _refreshed(lesson, copy, record.get(lesson.name, {}), solutions):
             record[lesson.name] = {fingerprint(new.text): new.has_solutions}
             if fingerprint(new.text) != found:
                 to_write[lesson.name] = new
-                updated += [lesson.name] if found else []
+                updated.append(lesson.name)
+    for lesson, kept in _with_solutions(missing, record).items():
+        to_write[lesson.name] = new = _Copy(as_copied(lesson, solutions and kept), solutions and kept)
+        record[lesson.name] = {fingerprint(new.text): new.has_solutions}
     if to_write or record != before:  # a folder that is up to date may be read-only
         with locked(folder):
             set_aside(folder, [name for name, new in to_write.items() if new.sets_aside], added)

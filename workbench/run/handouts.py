@@ -72,25 +72,43 @@ def _students_cells(notebook: Path) -> list[Cell]:
         return code_cells(copy)
 
 
+def _check_numbers_are_hidden(notebook: Path, cells: Sequence[Cell], by_number: Sequence[str]) -> None:
+    from workbench.lab.exercises.own import with_readable_checkers  # importing `lab` takes a second
+
+    readable = {name for cell in cells for name in with_readable_checkers(cell.code)}
+    if names := ", ".join(name for name in by_number if name in readable):
+        raise WorkbenchError(
+            f"Students could read the right number of {names} in {notebook}, so nothing was changed. Write the number "
+            "itself in the call of lab.exercise, where it gets encoded, or give that cell the tag `solution`."
+        )
+
+
 def _filled_in(notebook: Path) -> list[str]:
     """The exercises and questions that have an answer in the students' copy. To find out, the copy is marked."""
     cells = _students_cells(notebook)
     edited = [cell for cell in cells if not is_from_course(cell)]
     found = [f"the question in cell {cell.number}" for cell in edited if "question" in cell.tags and cell.code.strip()]
-    if edited and exercises_in(cells):
-        announce(f"Running {notebook}, to see that its exercises are blank.")
-        # The course's blanks are unsolved, so a failure is an attempt. A teacher's starting code may rightly fail.
-        of_course = exercises_in(cell for lesson in lesson_cells().values() for cell in lesson)
-        key = Key(notebook, code_cells(notebook))
-        for mark in Marking([notebook], SECONDS, [key]).mark(notebook, cells):
-            if mark.status == "passed" or (mark.status == "failed" and mark.exercise in of_course):
-                found.append(mark.exercise)
-            elif mark.status == "not run" and mark.exercise in exercises_in(cells):
-                has_checker = mark.exercise in [*of_course, *key.added]
-                cause = mark.problem if has_checker else "Add its checker, in a cell with the tag `solution`."
-                raise WorkbenchError(
-                    f"Cannot tell whether {mark.exercise} is blank in {notebook}, so nothing was changed. {cause}"
-                )
+    checked = exercises_in(cells)
+    if not (names := list(dict.fromkeys([*checked, *exercises_in(cells, "exercise")]))) or not edited:
+        return found
+    announce(f"Running {notebook}, to see that its exercises are blank.")
+    # The course's blanks are unsolved, so a failure is an attempt. A teacher's starting code may rightly fail.
+    of_course = exercises_in(cell for lesson in lesson_cells().values() for cell in lesson)
+    key = Key(notebook, code_cells(notebook))
+    verdicts = Marking([notebook], SECONDS, [key]).verdicts(notebook, cells, names)
+    _check_numbers_are_hidden(notebook, cells, [name for name in names if verdicts[name].is_by_number])
+    for name in checked:
+        own = verdicts[name]
+        if own.status == "passed" or (own.status == "failed" and name in of_course and not own.obstacle):
+            found.append(name)
+        elif own.status == "not run" or own.obstacle:
+            if name not in [*of_course, *key.added]:
+                cause = "Add its checker, in a cell with the tag `solution`."
+            elif own.obstacle:
+                cause = f"The students' copy, without the solution cells, must run up to that check. {own.obstacle}"
+            else:
+                cause = own.problem
+            raise WorkbenchError(f"Cannot tell whether {name} is blank in {notebook}, so nothing was changed. {cause}")
     return found
 
 

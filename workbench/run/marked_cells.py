@@ -28,6 +28,8 @@ from workbench.run.notebooks import all_lessons
 LEFT_OUT_TAGS = {"measurement", "picture"}
 # Through these, a cell can reach a variable by a name in a string. IPython turns every magic into `get_ipython()`.
 INDIRECT = re.compile(r"\b(get_ipython|globals|locals|vars|dir|eval|exec|__main__)\b")
+# A cell that says one of these may read what a measurement saved.
+READS_RESULTS = re.compile(r"""\b(read_results|output_dir)\b|["'/]results["'/]""")
 # The import of `check`, or a call at the top level that names its exercise.
 PLAIN_CHECK = re.compile(r"""from \S+ import (?!.*\bas\b)|(lab\.)?check\(["']\w+["']""")
 
@@ -147,30 +149,44 @@ def _never_changed(cells: Iterable[Cell]) -> set[str]:
     """What a measurement uses without changing it: imported names, functions, classes and parameters."""
     names: set[str] = set()
     for cell in cells:
-        lines = cell.code if "parameters" in cell.tags else "\n".join(re.findall(r"(?m)^(?:import|from) .*", cell.code))
-        names.update(re.findall(r"\w+", lines), re.findall(r"(?m)^(?:def|class) (\w+)", cell.code))
+        imports = [Cell(0, line) for line in re.findall(r"(?m)^(?:import|from) .*", cell.code)]
+        for part in [cell] if "parameters" in cell.tags else imports:
+            names.update(name for use, name in _uses(part) if use == "writes")
+        names.update(re.findall(r"(?m)^(?:def|class) (\w+)", cell.code))
     return names
 
 
-def to_run(cells: Sequence[Cell], may_leave_out: Collection[str]) -> list[Cell]:
+def _reached(names: set[str], through: dict[str, set[str]]) -> set[str]:
+    """The names, with those that the functions among them use, and so on."""
+    more = names.union(*(through.get(name, ()) for name in names))
+    return names if more == names else _reached(more, through)
+
+
+def to_run(cells: Sequence[Cell], may_leave_out: Collection[str], all_up_to: int = 0) -> list[Cell]:
     """The cells without those measurements that nobody would miss. `may_leave_out` holds their fingerprints.
 
-    If a cell reads a variable that a measurement before it sets, or could have changed, all measurements up to there
-    run. The course's own cells are known to need no such change.
+    Up to the cell with the number `all_up_to`, none is left out.
+
+    If a cell reads a variable that a measurement before it sets, or could have changed, or the saved results, all
+    measurements up to there run. The course's own cells are known to need no such change.
     """
     never_changed = _never_changed(cells)
     left_out: list[Cell] = []
     missing: set[str] = set()  # the names that the cells in `left_out` would have set
     unchanged: set[str] = set()  # the variables that they would have used, and perhaps changed
     read_later: set[str] = set()
+    through: dict[str, set[str]] = {}  # for each name, the globals of the functions in the cell that set it
     for cell in cells:
         uses = _uses(cell)
-        if cell.fingerprint in may_leave_out:
+        in_functions = {name for use, name in uses if use == "reads later"}
+        through |= {name: in_functions for use, name in uses if use == "writes"}
+        if cell.fingerprint in may_leave_out and cell.number > all_up_to:
             left_out.append(cell)
             missing |= {name for use, name in uses if use == "writes"}
-            unchanged |= {name for _, name in uses} - never_changed - vars(builtins).keys()
+            unchanged |= _reached({name for _, name in uses}, through) - never_changed - vars(builtins).keys()
             continue
         is_noticed = bool(read_later & (missing | unchanged))
+        is_noticed |= not is_from_course(cell) and bool(READS_RESULTS.search(cell.code))
         for use, name in uses:
             if use == "writes":
                 missing.discard(name)

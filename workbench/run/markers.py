@@ -23,7 +23,9 @@ from workbench.run.kernel import KERNEL_NAME, kernel_home, private_transport
 START_SECONDS = 600  # for Python and the workbench to load, on the busiest machine
 STOP_SECONDS = 3  # for a cell to end once it has been interrupted
 MOST_FILES = 20_000
-MOST_BYTES = 2 * 10**9
+MOST_BYTES = 2 * 10**9  # of the files that are copied, other than models
+LARGE_BYTES = 50 * 10**6
+MODEL_SUFFIXES = (".gguf", ".safetensors")
 ANSWERS = f"__import__('importlib').import_module('{__package__}.answers')"  # leaves no name in the notebook
 
 Ending = Literal["ended", "interrupted", "stuck", "crashed"]  # after the last two, the kernel is of no more use
@@ -34,42 +36,54 @@ def _is_for_tools(folder: Path) -> bool:
     return folder.name.startswith(".") or folder.name == "__pycache__" or os.path.exists(folder / "pyvenv.cfg")
 
 
-def files_beside(notebook: Path, others: Collection[Path] = ()) -> list[Path]:
-    """The files in a notebook's folder and below it, without the files and folders `others` (absolute paths)."""
-    files = []
-    count = size = 0
+@dataclass(frozen=True)
+class Folder:
+    """A notebook's folder, and what a kernel gets of it: subfolders, copies of files, and links to files."""
+
+    path: Path
+    subfolders: list[Path]
+    copied: list[Path]
+    linked: list[Path]
+
+    def copy_to(self, target: Path) -> None:
+        def place(path: Path) -> Path:
+            return target / path.relative_to(os.path.abspath(self.path))
+
+        for folder in [target, *map(place, self.subfolders)]:
+            folder.mkdir(parents=True)
+        for file in self.linked:
+            place(file).symlink_to(file)
+        for file in self.copied:
+            with suppress(FileNotFoundError):  # another program's temporary file
+                shutil.copy2(file, copy := place(file))
+                copy.chmod(copy.stat().st_mode | stat.S_IWUSR)  # hand-ins are often kept read-only
+
+
+def folder_of(notebook: Path, others: Collection[Path], may_link: bool) -> Folder:
+    """A notebook's folder and all below it, without the files and folders `others` (absolute paths).
+
+    A cell can write through a link, so `may_link`, which links large files, is for the teacher's own notebook.
+    """
+    may_link = may_link and os.name == "posix"  # Windows lets only some users make links
+    found = Folder(notebook.parent, [], [], [])
+    size = 0
     for parent, folders, names in os.walk(os.path.abspath(notebook.parent), followlinks=True):
         here = Path(parent)
         folders[:] = [name for name in folders if here / name not in others and not _is_for_tools(here / name)]
+        found.subfolders.extend(here / name for name in folders)
         readable = [here / name for name in names if here / name not in others and os.access(here / name, os.R_OK)]
-        regular = [path for path in readable if path.is_file()]
-        files += regular
-        count += len(regular) + len(folders)
-        size += sum(path.stat().st_size for path in regular)
-        if count > MOST_FILES or size > MOST_BYTES:
+        for file in filter(Path.is_file, readable):
+            if may_link and file.stat().st_size > LARGE_BYTES:
+                found.linked.append(file)
+            else:
+                found.copied.append(file)
+                size += 0 if file.suffix.lower() in MODEL_SUFFIXES else file.stat().st_size
+        if len(found.subfolders) + len(found.copied) > MOST_FILES or size > MOST_BYTES:
             raise WorkbenchError(
                 f"Marking copies the files beside {notebook}, and they are over {MOST_FILES:,} or over "
-                f"{MOST_BYTES / 1e9:g} GB. Move the notebook, with the files that it needs, to a folder of its own, "
-                "and name a large model by its absolute path."
+                f"{MOST_BYTES / 1e9:g} GB. Move the notebook, with the files that it needs, to a folder of its own."
             )
-    return files
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A notebook's folder, and those of its files that marking copies."""
-
-    path: Path
-    files: list[Path]
-
-    def copy_to(self, target: Path) -> None:
-        target.mkdir(parents=True)
-        for file in self.files:
-            copy = target / file.relative_to(os.path.abspath(self.path))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # another program's temporary file
-                shutil.copy2(file, copy)
-                copy.chmod(copy.stat().st_mode | stat.S_IWUSR)  # hand-ins are often kept read-only
+    return found
 
 
 class Marker:

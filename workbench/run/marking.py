@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
@@ -17,8 +17,8 @@ from workbench.run.marked_cells import (
     to_run,
     up_to_last_check,
 )
-from workbench.run.markers import Folder, files_beside
-from workbench.run.verdicts import STATUSES, Program, judge
+from workbench.run.markers import folder_of
+from workbench.run.verdicts import STATUSES, Program, Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Marking:
         """The `folders` of other students stay out of the copy. So do the other notebooks, unless a cell names one."""
         code = "\n".join(cell.code for cell in cells)
         others = folders | {notebook for notebook in self._notebooks if notebook.stem not in code}
-        return Program(to_run(cells, self._measurements), Folder(path.parent, files_beside(path, others)))
+        is_teachers = any(path == key.path for key in self._keys)
+        return Program(to_run(cells, self._measurements), folder_of(path, others, may_link=is_teachers))
 
     def _key_program(self, key: Key) -> Program:
         """A checker may use a helper from a later cell, if that comes before the key's own check."""
@@ -111,22 +112,36 @@ class Marking:
         of_class = {folder for path in self._notebooks for folder in path.parents}
         return self._program(key.path, up_to_last_check(key.cells) if checks_all else key.cells, of_class)
 
-    def mark(self, path: Path, cells: Sequence[Cell] | None = None) -> list[Mark]:
-        """A mark for each exercise. `cells` stand in for those of the file."""
+    def verdicts(self, path: Path, cells: Sequence[Cell], names: Sequence[str]) -> dict[str, Verdict]:
+        """Judge the exercises `names`, with `cells` as the notebook at `path`.
+
+        A measurement can leave something behind that no variable shows, such as a file. So where an error stands
+        before an exercise that did not pass, the notebook runs again with all measurements up to there.
+        """
+        cells = up_to_last_check(cells)
+        program = self._program(path, cells, self._folders)
+        keys = [self._key_programs[key.path] for key in self._keys if set(key.added) & set(names)]
+        verdicts = judge(names, program, keys, self._timeout, self._measurements)
+        doubtful = {name: own.doubtful_up_to for name, own in verdicts.items() if own.doubtful_up_to}
+        more = to_run(cells, self._measurements, all_up_to=max(doubtful.values(), default=0))
+        if more != program.cells:
+            verdicts |= judge(list(doubtful), replace(program, cells=more), keys, self._timeout, self._measurements)
+        return verdicts
+
+    def mark(self, path: Path) -> list[Mark]:
+        """A mark for each exercise."""
         try:
-            cells = code_cells(path) if cells is None else cells
-            program = self._program(path, up_to_last_check(cells), self._folders)
+            cells = code_cells(path)
         except WorkbenchError as error:
-            names = _expected(path, cells or salvaged_cells(path), self._keys) or [""]
+            names = _expected(path, salvaged_cells(path), self._keys) or [""]
             return [Mark(str(path), name, "not run", str(error)) for name in names]
         if not (names := _expected(path, cells, self._keys)):
             return [Mark(str(path), "", "not run", "It has no exercise.")]
-        keys = [self._key_programs[key.path] for key in self._keys if set(key.added) & set(names)]
         try:
-            verdicts = judge(names, program, keys, self._timeout, self._measurements)
+            verdicts = self.verdicts(path, cells, names)
         except (WorkbenchError, OSError) as error:  # one student's files must not stop the marking of the others
-            verdicts = dict.fromkeys(names, ("not run", str(error)))
-        marks = [Mark(str(path), name, *verdicts[name]) for name in names]
+            verdicts = dict.fromkeys(names, Verdict("not run", str(error)))
+        marks = [Mark(str(path), name, verdicts[name].status, verdicts[name].problem) for name in names]
         if not self._keys and (unknown := [name for name in exercises_in(cells) if name not in names]):
             note = f"Not counted, since no lesson has it: {', '.join(unknown)}. If you set it, name your --key."
             marks.append(Mark(str(path), "", "not run", note))

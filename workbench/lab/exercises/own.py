@@ -1,10 +1,13 @@
 """A teacher's own exercises."""
 
+import ast
 import base64
 import contextlib
 import numbers
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,25 +16,60 @@ from workbench.errors import WorkbenchError, real_number
 from workbench.lab.exercises.judge import Exercise, Unsolved, Wrong, prediction, raised
 
 HIDDEN = "hidden:"
-# A call of `exercise` up to its checker, and then a checker that is a number or arithmetic on numbers.
-NUMBER_CHECKER = re.compile(
-    r"""(\bexercise\(\s*(?:name\s*=\s*)?["']\w+["']\s*,\s*(?:checker\s*=\s*)?)"""
-    r"""([-+.\d(][-+*/.\d_eE() ]*?)(?=\s*(?:,|\)\s*(?:#|$)))""",
-    re.MULTILINE,
-)
+ARITHMETIC = (ast.Constant, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
+
+
+@dataclass(frozen=True)
+class RightNumber:
+    """An exercise whose checker is a number."""
+
+    judge: Exercise
+
+    def __call__(self, answer: Any) -> None:
+        self.judge(answer)
+
+
+def _call_at_start(text: str) -> ast.expr | None:
+    for bracket in re.finditer(r"\)", text):
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return ast.parse(text[: bracket.end()], mode="eval").body
+    return None
+
+
+def _checkers(source: str) -> Iterator[tuple[Any, ast.expr, slice]]:
+    """The name, the checker and the checker's place in each call of `exercise`.
+
+    Each call is parsed alone, since the cell around it may have magics.
+    """
+
+    def place(start: int, line: Any, column: Any) -> int:  # ast counts columns in bytes
+        lines = source[start:].encode().splitlines(keepends=True)
+        return start + len(b"".join([*lines[: line - 1], lines[line - 1][:column]]).decode())
+
+    for start in (found.start() for found in re.finditer(r"\bexercise\s*\(", source)):
+        if isinstance(call := _call_at_start(source[start:]), ast.Call):
+            given: dict[str | None, ast.expr] = dict(zip(("name", "checker"), call.args, strict=False))
+            given |= {keyword.arg: keyword.value for keyword in call.keywords}
+            if checker := given.get("checker"):
+                first = place(start, checker.lineno, checker.col_offset)
+                last = place(start, checker.end_lineno, checker.end_col_offset)
+                yield getattr(given.get("name"), "value", None), checker, slice(first, last)
 
 
 def with_numbers_hidden(source: str) -> str:
     """Encode the right number in each call of `exercise`, so that a student gets a verdict and does not see it."""
+    for _, checker, place in reversed(list(_checkers(source))):
+        if all(isinstance(node, ARITHMETIC) for node in ast.walk(checker)):
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+                if type(number := eval(compile(ast.Expression(checker), "<checker>", "eval"))) in (int, float):
+                    hidden = HIDDEN + base64.b32encode(float(number).hex().encode()).decode()
+                    source = f'{source[: place.start]}"{hidden}"{source[place.stop :]}'
+    return source
 
-    def hide(call: re.Match[str]) -> str:
-        try:
-            number = float(eval(call[2]))  # the pattern admits only digits and operators
-        except (SyntaxError, ArithmeticError, NameError, TypeError):
-            return call[0]
-        return f'{call[1]}"{HIDDEN}{base64.b32encode(number.hex().encode()).decode()}"'
 
-    return NUMBER_CHECKER.sub(hide, source)
+def with_readable_checkers(source: str) -> set[str]:
+    """The exercises that `source` adds with a checker that is not encoded."""
+    return {name for name, checker, _ in _checkers(source) if not str(getattr(checker, "value", "")).startswith(HIDDEN)}
 
 
 def from_checker(checker: Callable[[Any], Any] | float | str, hint: str, tolerance: float) -> Exercise:
@@ -40,7 +78,7 @@ def from_checker(checker: Callable[[Any], Any] | float | str, hint: str, toleran
             checker = float.fromhex(base64.b32decode(checker.removeprefix(HIDDEN)).decode())
     if isinstance(checker, numbers.Real):
         right = real_number("The right answer", checker, -np.inf)
-        return prediction(right, hint, {}, max(real_number("tolerance", tolerance, 0), 1e-12))
+        return RightNumber(prediction(right, hint, {}, max(real_number("tolerance", tolerance, 0), 1e-12)))
     if not callable(checker):
         raise WorkbenchError(
             f"A checker is the right number, or a function that takes the answer; not {checker!r:.40}."
