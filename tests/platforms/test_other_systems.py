@@ -47,9 +47,16 @@ def test_torch_is_asked_for_only_where_it_has_a_wheel(system, machine, has_wheel
     assert torch.marker.evaluate({"sys_platform": system, "platform_machine": machine}) == has_wheel
 
 
+NO_TORCH = """
+from importlib.machinery import PathFinder
+find_spec = PathFinder.find_spec
+PathFinder.find_spec = staticmethod(lambda name, *rest: None if name == "torch" else find_spec(name, *rest))
+"""
+
+
 @pytest.mark.slow
 def test_without_torch_only_its_parts_fail_and_say_why(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    (tmp_path / "sitecustomize.py").write_text(NO_TORCH)
     flags = ["--quick", "-p", "model", "synth:tiny", "-o", tmp_path / "out"]
     said = python("-m", "workbench", "run", "1", "2", "4", "5", *flags, check=False, PYTHONPATH=tmp_path).stderr
     assert "01_cpu_split: done" in said and said.count("The torch backend needs torch") == 3

@@ -105,7 +105,8 @@ def test_lesson_03_claims_no_plateau_from_two_sizes_and_reads_a_prompt_file(tmp_
 
 
 @pytest.mark.slow
-def test_lesson_03_with_one_batch_size_measures_that_one(tmp_path):
+def test_lesson_03_with_one_batch_size_measures_that_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.lab.sizing.injected_names", lambda: {"batch_size"})  # as -p would
     rows = tiny_run(tmp_path, "3", batch_size=8).rows
     assert {row.batch_size for row in rows if row.arm == "batched"} == {8}
 
