@@ -88,13 +88,14 @@ def interrupted_at(line, work):
             raise KeyboardInterrupt
         return trace
 
+    before = sys.gettrace()  # a debugger's, or coverage's
     sys.settrace(trace)
     try:
         work()
     except KeyboardInterrupt:
         return True
     finally:
-        sys.settrace(None)
+        sys.settrace(before)
     return False
 
 
