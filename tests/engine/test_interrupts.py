@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import workbench as wb
 
@@ -32,7 +33,7 @@ def interrupted_step(engine, call):
 def test_no_lock_stays_held(model, backend):
     engine = wb.Engine(model, backend, 64, device="cpu")
     engine.decode(1)
-    with torch.enable_grad():  # restores what an interrupt may leave switched off in this thread
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # both restore what an interrupt may leave switched off
         for call in itertools.count():
             engine.reset()
             interrupt = interrupted_step(engine, call)

@@ -102,7 +102,8 @@ def test_googles_own_file_which_says_less_about_its_tokenizer(folder, tmp_path):
         "workbench.tokenizer.end_token_ids": None,
     }
     theirs = wb.load_tokenizer(rewrite(wb.load(folder).path, tmp_path / "m.gguf", keys))
-    assert theirs.encode_chat(CHAT) == ours.encode_chat(CHAT) and theirs.end_tokens == ours.end_tokens
+    assert theirs.encode_chat(CHAT) == ours.encode_chat(CHAT)
+    assert theirs.end_tokens == ours.end_tokens | {ours._spellings.index("</s>")}  # llama.cpp stops there too
 
 
 @pytest.mark.slow
