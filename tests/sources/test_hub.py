@@ -115,6 +115,11 @@ def test_an_unclear_name_lists_the_files(hub, quants, wanted, listed):
     assert listed in refusal(f"owner/repo:{wanted}") and not hub.downloads
 
 
+def test_the_tokenizer_of_a_bare_name_comes_from_the_default_file(hub, quants):
+    wb.load_tokenizer("owner/repo")
+    assert hub.downloads == ["m-Q4_K_M-imat.gguf"]
+
+
 def test_a_bare_name_takes_the_default_whatever_was_fetched_before(hub, quants):
     wb.load("owner/repo:BF16")
     assert (path := wb.load("owner/repo").path).name == "m-Q4_K_M-imat.gguf"

@@ -247,4 +247,4 @@ def load_file(source: Source | None, weight_type: str | None) -> Path:
 
 def load_tokenizer(path: Source | None = None) -> Tokenizer:
     """The tokenizer of a model, or of a GGUF file that holds only a vocabulary."""
-    return Tokenizer(_open(path, DEFAULT_TYPE))
+    return Tokenizer(_open(path, None))
