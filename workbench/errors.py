@@ -5,6 +5,7 @@ import importlib.util
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -103,6 +104,11 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise WorkbenchError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def plain_spelling(name: str) -> str:
+    """Return `name` in lower case and without spaces, dashes or underscores, for matching what a user typed."""
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 def first_line(error: BaseException) -> str:

@@ -214,6 +214,14 @@ def append_text(path: Path, text: str, before: str = "") -> None:
             raise
 
 
+def _encoding_of(data: bytes, where: str) -> str:
+    """Return the encoding that a file's byte-order mark names, or UTF-8 if it has none."""
+    encoding = next((encoding for mark, encoding in MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data:
+        raise WorkbenchError(f"{where} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+    return encoding
+
+
 def read_text(name: str) -> str:
     """The text of a file, or of standard input for "-", with plain line ends and without a byte-order mark."""
     where = "Standard input" if name == "-" else name
@@ -221,9 +229,7 @@ def read_text(name: str) -> str:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
     except OSError as error:
         raise WorkbenchError(f"Cannot read {where}: {error.strerror}. Check the path.") from error
-    encoding = next((encoding for mark, encoding in MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:
-        raise WorkbenchError(f"{where} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+    encoding = _encoding_of(data, where)
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -237,13 +243,11 @@ def read_lines(name: str) -> Generator[str, None, None]:
     """The lines of what `read_text` would give, one at a time, for a file that may be larger than memory."""
     where = "Standard input" if name == "-" else name
     try:
-        with open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file:
-            start = file.peek(4)
-            encoding = next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), "utf-8-sig")
-            if encoding == "utf-8-sig" and b"\0" in start:
-                raise WorkbenchError(f"{where} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
-            with io.TextIOWrapper(file, encoding) as text:
-                yield from (line.removesuffix("\n") for line in text)
+        with (
+            open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file,
+            io.TextIOWrapper(file, _encoding_of(file.peek(4), where)) as text,
+        ):
+            yield from (line.removesuffix("\n") for line in text)
     except OSError as error:
         raise WorkbenchError(f"Cannot read {where}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
 """A pool of cells. Cell i owns row i of K and V in every layer; its number says nothing about its position.
 
 Nothing here walks the pool: free cells wait on a stack, and each sequence has its index. These methods trust their
-arguments. `Cells` adds the checked operations.
+arguments, except `of`, which users call. `Cells` adds the checked operations.
 """
 
 import threading

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from workbench.cost.step_model import Rates
 from workbench.cost.work import GIGA
-from workbench.errors import WorkbenchError, instance_of, one_of, real_number
+from workbench.errors import WorkbenchError, instance_of, one_of, plain_spelling, real_number
 from workbench.files import shipped
 
 USABLE_MEMORY = {"nvidia": 0.97, "apple": 0.75}  # the driver keeps the rest; on a Mac, the system
@@ -51,7 +51,7 @@ def devices() -> dict[str, Device]:
 
 
 def _spelling(name: str) -> str:
-    return re.sub(r"nvidia|geforce|apple|[\s_-]", "", name.lower())
+    return plain_spelling(re.sub("nvidia|geforce|apple", "", name.lower()))
 
 
 def find_device(name: str) -> Device | None:

@@ -38,6 +38,12 @@ def python_or_nothing(source: str) -> str:
         return ""
 
 
+def running_cell_id(shell: Any) -> str | None:
+    """Return the id that JupyterLab or Colab sent with the running cell. Other front ends send none."""
+    request = getattr(shell, "parent_header", {}).get("metadata", {})
+    return request.get("cellId") or request.get("colab", {}).get("cell_id")
+
+
 def globals_read(table: symtable.SymbolTable) -> set[str]:
     own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global()}
     return own.union(*map(globals_read, table.get_children()))
@@ -56,7 +62,7 @@ def reads_at_top_level(source: str) -> set[str]:
 
 
 def loop_variables(python: str, line: int | None = None) -> set[str]:
-    """Those of all `for` loops, or of the ones whose body holds this line."""
+    """Return the variables of a cell's `for` loops. With `line`, only the loops around that line count."""
     loops = [node for node in ast.walk(ast.parse(python)) if isinstance(node, ast.For)]
     if line is not None:
         loops = [loop for loop in loops if loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)]
@@ -64,7 +70,7 @@ def loop_variables(python: str, line: int | None = None) -> set[str]:
 
 
 def running_loop_variables(namespace: dict[str, Any]) -> set[str]:
-    """Those of the cell's loops that the caller is inside. After a loop, its variable describes only the last turn."""
+    """Return the variables of the cell's `for` loops that the caller is running inside."""
     frame = inspect.currentframe()
     while frame and not (frame.f_globals is namespace and frame.f_code.co_name == "<module>"):
         frame = frame.f_back

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from workbench.errors import WorkbenchError, instance_of
 from workbench.lab import guard, views
+from workbench.lab.cell_code import running_cell_id
 from workbench.lab.drawing import style
 from workbench.lab.markup import render
 from workbench.measure.machine import describe_machine, machine_text
@@ -119,8 +120,7 @@ def present(name: str, parts: list[Any]) -> None:
     `name` stands for the cell where the front end does not say which one is running.
     """
     shell = get_ipython()
-    request = getattr(shell, "parent_header", {}).get("metadata", {})
-    cell = request.get("cellId") or request.get("colab", {}).get("cell_id") or name
+    cell = running_cell_id(shell) or name
     execution = shell.execution_count if shell else object()
     panel = _Panel(parts)
     earlier_execution, panels = _shown.pop(cell, (execution, []))

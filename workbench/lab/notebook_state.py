@@ -26,6 +26,7 @@ from workbench.lab.cell_code import (
     python_or_nothing,
     reads_and_writes,
     reads_at_top_level,
+    running_cell_id,
     running_loop_variables,
 )
 from workbench.lab.parameters import INJECTED, as_json, assignments, folder_code, is_injected
@@ -220,8 +221,8 @@ def _follow(shell: Any) -> tuple[NotebookState, dict[str, Any]]:
         request = getattr(shell, "parent_header", {}).get("metadata", {})
         for deleted in request.get("deletedCells", ()):
             state.outdate(Cell(deleted))
-        # `%%capture` runs its body as a cell without an id, and Colab has a key of its own.
-        cell_id = getattr(info, "cell_id", None) or request.get("cellId") or request.get("colab", {}).get("cell_id")
+        # `%%capture` runs its body as a cell without an id, so the front end's request is asked too.
+        cell_id = getattr(info, "cell_id", None) or running_cell_id(shell)
         state.start_cell(info.raw_cell, cell_id)
 
     def end(result: Any) -> None:

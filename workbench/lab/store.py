@@ -95,7 +95,7 @@ class Store:
         self._save()
 
     def sources_of(self, experiment: str | None) -> set[Any]:
-        """Those of the rows that were kept under this name, or of all rows."""
+        """Return the sources of the rows that were kept under this name, or with None of all rows."""
         return {kept.source for kept in self._rows if experiment in (None, kept.row.experiment)}
 
     def drop(self, is_outdated: Callable[[Any], object]) -> None:

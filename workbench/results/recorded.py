@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.errors import WorkbenchError, instance_of, path_of
+from workbench.errors import WorkbenchError, path_of
 from workbench.files import shipped
 from workbench.results.format import Measurement, Results, read_file
 from workbench.results.statistics import ratio, times
@@ -91,7 +91,6 @@ def _shipped_cards() -> Iterator[Results]:
 
 def recorded_on_gpus(experiment: str, file: str | os.PathLike[str] | None = "") -> list[list[Measurement]]:
     """For each card, its F16 rows of one experiment: from `file`, or without one from all of `data/recorded/`."""
-    instance_of("experiment", experiment, str, "an experiment's name")
     path = None if file is None or (isinstance(file, str) and not file) else path_of("file", file)
     cards = [
         [

@@ -100,10 +100,11 @@ class _Copy:
     sets_aside: bool = False
 
 
-def _refreshed(lesson: Path, copy: Path, made_from: Fingerprints, solutions: bool) -> _Copy | None:
+def _refreshed(
+    lesson: Path, copy: Path, made_from: Fingerprints, solutions: bool, found: str, has_outputs: bool
+) -> _Copy | None:
     """What an unedited copy should now be, and None for an edited one. A copy without solutions stays so."""
     current = current_versions(lesson)
-    found, has_outputs = read_copy(copy)
     if (has_solutions := (released_versions().get(lesson.name, {}) | current | made_from).get(found)) is None:
         if not current.keys() & made_from.keys():
             announce(f"{copy} has your edits, and there is a newer version. Rename your copy to get that too.")
@@ -145,10 +146,10 @@ def copy_lessons(folder: Path, solutions: bool = True, added: Collection[Path] =
     missing = [lesson for lesson in lessons if not os.path.lexists(folder / lesson.name)]
     for lesson in (lesson for lesson in lessons if lesson not in missing):
         copy = folder / lesson.name
-        found = read_copy(copy)[0]
+        found, has_outputs = read_copy(copy)
         if found in record.get(ADDED + lesson.name, {}):  # the teacher's version takes the lesson's place
             continue
-        if new := _refreshed(lesson, copy, record.get(lesson.name, {}), solutions):
+        if new := _refreshed(lesson, copy, record.get(lesson.name, {}), solutions, found, has_outputs):
             record[lesson.name] = {fingerprint(new.text): new.has_solutions}
             if fingerprint(new.text) != found:
                 to_write[lesson.name] = new

@@ -31,9 +31,8 @@ class Verdict:
     status: str
     problem: str
     obstacle: str = ""  # an error or a time limit that may have kept the answer from its checker
-    doubtful_up_to: int = (
-        0  # the number of its check's cell, if a measurement could have prevented an error up to there
-    )
+    # If a left-out measurement could have prevented an error before the check, the number of the check's cell.
+    doubtful_up_to: int = 0
     is_by_number: bool = False  # the key's checker is a number
 
 

@@ -41,7 +41,7 @@ class Capacity(NamedTuple):
 
 
 def _highest_that_counts(tests: Iterable[tuple[float, Judgement]], length: int) -> float:
-    """Near its limit a queue settles slowly, so a test of n requests cannot judge the last few 1 / √n of the rate.
+    """Return the highest rate that tests of n = `length` requests may report, leaving a margin below the limit.
 
     A growing backlog shows only from about 2 / √n above saturation. A test shorter than a long run can also be lucky,
     so its rate must lie 3 / √n below the lowest that failed, or below the highest that was tried and had any miss.
@@ -63,10 +63,13 @@ def capacity(reports: Iterable[Report], targets: Targets) -> Capacity:
     """
     check_targets(targets)
     reports = sorted(check_reports(reports), key=lambda report: report.rate)
-    length = max((len(report.requests) for report in reports), default=0)
+    if not reports:
+        return Capacity(None, None, None, 0)
+    length = max(len(report.requests) for report in reports)
     tests = [(report.rate, judge(report, targets)) for report in reports if len(report.requests) == length]
     ceiling, limit = next(((rate, found) for rate, found in tests if not found.passes), (math.inf, None))
-    passed = [(rate, found) for rate, found in tests if rate < ceiling and rate <= _highest_that_counts(tests, length)]
+    highest = _highest_that_counts(tests, length)
+    passed = [(rate, found) for rate, found in tests if rate < ceiling and rate <= highest]
     low = max((rate for rate, found in passed if found.surely_passes), default=None)
     high = min((rate for rate, found in tests if found.surely_fails), default=None)
     rate = passed[-1][0] if passed and length >= LONG_RUN else low

@@ -236,8 +236,10 @@ class Scheduler:
         return True
 
     def _longest_prefix(self, request: Request) -> tuple[int, int, Request | None, int]:
-        """The sequence that holds the longest prefix, and its length; then who will compute a longer one, and its.
+        """Find the prefix that `request` can share. Returns (source, shared, leader, coming).
 
+        The sequence `source` has the longest cached prefix, of `shared` tokens. `leader`, if any, is a running request
+        that is still prefilling a longer common prefix, of `coming` tokens.
         The prompt's last token is always computed, because its logits are needed.
         """
         ids = request._ids[:-1]

@@ -55,7 +55,7 @@ class Judgement:
 
 
 def _interval(met: NDArray[np.bool_]) -> tuple[float, float]:
-    """Of the share that meets the targets: the wider of the binomial interval and the t interval of batch means."""
+    """Return the confidence interval of the SLO attainment: it spans the binomial and the batch-means intervals."""
     from scipy import stats  # slow to import
 
     low, high = stats.binomtest(int(met.sum()), len(met)).proportion_ci(CONFIDENCE)
@@ -76,8 +76,10 @@ class _Occupancy(NamedTuple):
 
 
 def _occupancy(report: Report) -> _Occupancy:
-    """A request is overdue while it has waited for its second token a grace of two steps longer than the quickest.
+    """Count the overdue and the decoding requests at each arrival.
 
+    A request is overdue once it has waited for its second token for longer than the grace. The grace is the shortest
+    such wait in the test, plus two decode steps.
     The second token counts, because with separate decode machines the queue can form after the first.
     """
     arrivals = np.array([request.arrival for request in report.requests])

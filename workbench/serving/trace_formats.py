@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from workbench.errors import plain_spelling
 from workbench.serving.traffic import MOST_TOKENS, Call
 
 
@@ -61,28 +62,24 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def _spelling(column: str) -> str:
-    return re.sub(r"[\s_-]", "", column.lower())
-
-
 def csv_reader(line: str) -> tuple[TraceFormat, Reader] | None:
     """For the lines under this one, if it is a header. A header that lacks one of its format's columns is refused."""
 
     def known(form: TraceFormat, delimiter: str) -> int:
-        return len(set(map(_spelling, form.columns)) & set(map(_spelling, _cells(line, delimiter))))
+        return len(set(map(plain_spelling, form.columns)) & set(map(plain_spelling, _cells(line, delimiter))))
 
     form, delimiter = max(((own, mark) for own in CSV_FORMATS for mark in ",;\t"), key=lambda pair: known(*pair))
     if known(form, delimiter) < 2:
         return None
     header = _cells(line, delimiter)
-    names = list(map(_spelling, header))
+    names = list(map(plain_spelling, header))
     for column in form.columns:
-        if (count := names.count(_spelling(column))) != 1:
+        if (count := names.count(plain_spelling(column))) != 1:
             raise ValueError(
                 f"{form.name}'s format needs one column called {column}, and this header has {count or 'none'} among "
                 f"{header!r:.200}. Rename the column"
             )
-    places = [names.index(_spelling(column)) for column in form.columns]
+    places = [names.index(plain_spelling(column)) for column in form.columns]
     parsers = (_time if form.time_unit else _date, _tokens, _tokens)
 
     def read(row: str) -> Call:

@@ -2,13 +2,12 @@
 
 import math
 import os
-import re
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError, one_of, path_of
+from workbench.errors import WorkbenchError, one_of, path_of, plain_spelling
 from workbench.model.config import Config
 from workbench.model.formats import WEIGHT_FORMATS, Format
 from workbench.model.mixes import mixed_types
@@ -103,8 +102,8 @@ def _of_repo(name: str, wanted: str) -> Outline:
 
 def _shape_named(name: str) -> str:
     """Capitals and separators do not count: "Llama3 8B" is "llama-3-8b"."""
-    typed, *known = (re.sub(r"[\s_-]", "", own.lower()) for own in (name, *ALL_SHAPES))
-    return one_of("The shape", dict(zip(known, ALL_SHAPES, strict=True)).get(typed, name), ALL_SHAPES)
+    by_spelling = {plain_spelling(shape): shape for shape in ALL_SHAPES}
+    return one_of("The shape", by_spelling.get(plain_spelling(name), name), ALL_SHAPES)
 
 
 def _as_it_is(source: Source | Model | Config) -> Outline:
