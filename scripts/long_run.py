@@ -7,7 +7,7 @@ from functools import partial
 
 import workbench as wb
 from workbench import lab
-from workbench.serving.capacity import LONG_RUN, Server
+from workbench.traffic.capacity import LONG_RUN, Server
 
 USUAL = lab.Targets(ttft=1.0, tpot=0.1)
 # name: model, device, weight type, the workload's arguments, targets, the server's options

@@ -6,7 +6,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import lab
-from workbench.serving.load import Report
+from workbench.traffic.driver import Report
 
 FIT_SECONDS = 3
 LOADS = (0.25, 0.5, 0.75)  # as shares of the saturation rate

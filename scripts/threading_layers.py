@@ -12,8 +12,8 @@ from contextlib import ExitStack
 
 import workbench as wb
 from workbench.backends.numba.threads import thread_count
+from workbench.bench.peer_race import race
 from workbench.bench.peers import Setup, Test
-from workbench.bench.race import race
 from workbench.bench.worker import Worker
 from workbench.results.statistics import ratio_text
 

@@ -12,7 +12,7 @@ import workbench as wb
 from tests.hf_models import hf_logits
 from tests.support import all_logits, llama_cpp_logits, mean_kl
 from workbench.measure.prompts import shipped_prompt
-from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL
 from workbench.sources.synth import SHAPES
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 import workbench as wb
 from tests.support import ROOT
-from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL
 
 pytestmark = pytest.mark.slow
 

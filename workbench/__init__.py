@@ -14,7 +14,7 @@ from workbench.files import announce_our_warnings as _announce_our_warnings
 from workbench.measure.quality import perplexity
 from workbench.results.frames import read_results
 from workbench.serving.scheduler import Scheduler
-from workbench.sources.load import load, load_tokenizer
+from workbench.sources.loader import load, load_tokenizer
 from workbench.version import __version__
 
 __all__ = [

@@ -10,7 +10,7 @@ import pytest
 import workbench as wb
 from tests.hf_models import hf_logits
 from tests.support import all_logits, python, tokens
-from workbench.bench import race as bench
+from workbench.bench import peer_race as bench
 from workbench.bench.hf_model import hf_model
 from workbench.bench.output import formatted, record
 from workbench.bench.peers import Setup

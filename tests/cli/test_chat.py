@@ -12,7 +12,7 @@ from tests.support import rewrite
 from workbench.cli import main
 from workbench.cli.conversation import Conversation
 from workbench.cli.generate import read_prompt
-from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL
 from workbench.tokenizer import chat
 
 HI = [{"role": "user", "content": "Hi"}]

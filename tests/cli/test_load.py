@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import workbench as wb
-from tests.serving.test_trace_files import MOONCAKE
+from tests.traffic.test_trace_files import MOONCAKE
 from workbench import lab
 from workbench.cli import load_test, main
 

@@ -9,7 +9,7 @@ from workbench import lab
 from workbench.cache.cells import Cells
 from workbench.cost.counting_cache import CountingCache
 from workbench.cost.step_model import Rates, StepModel
-from workbench.serving.traffic import Call
+from workbench.traffic.workloads import Call
 
 NEVER = 1e30
 

@@ -6,7 +6,7 @@ import ipywidgets
 import pytest
 
 import workbench as wb
-from workbench.lab import charts, controls, pictures, race, views
+from workbench.lab import charts, controls, lanes, pictures, views
 from workbench.lab.drawing import style
 from workbench.lab.parameters import size_list
 from workbench.results.format import Measurement
@@ -32,11 +32,11 @@ def test_users_text_stays_text(model):
     engine = wb.Engine(model, "reference", context=16)
     engine.prefill(ids)
     ran = {"conditions": {"device": HOSTILE}, "detail": HOSTILE, "text": HOSTILE, "fallbacks": HOSTILE}
-    lane = race.Lane(HOSTILE, "torch", "naive", 1, **ran)
+    lane = lanes.Lane(HOSTILE, "torch", "naive", 1, **ran)
     view = controls.View()
     view.say(HOSTILE)
     shown = [views.notice(HOSTILE), views.table([HOSTILE], [[HOSTILE]]), views.tokens(model.tokenizer, ids)]
-    for html in [view.status.value, *(own.data for own in [*shown, views.pool(engine), race.draw([lane, lane])])]:
+    for html in [view.status.value, *(own.data for own in [*shown, views.pool(engine), lanes.draw([lane, lane])])]:
         assert "<script>" not in html and "&lt;" in html and "mathjax_ignore" in html
 
 
@@ -95,14 +95,14 @@ def test_a_control_with_a_button_says_when_it_is_out_of_date_or_was_interrupted(
 def test_what_is_drawn_is_bounded_whatever_the_input(model):
     engine = wb.Engine(model, context=512)
     engine.prefill([1] * 500)
-    lane = race.Lane("m", "numba", "naive", 1, steps=[("naive", 0.01)] * 12_000)
+    lane = lanes.Lane("m", "numba", "naive", 1, steps=[("naive", 0.01)] * 12_000)
     for html in [
         views.pool(engine),
         views.pool(engine, labels=False),
         views.tokens(model.tokenizer, [1] * 12_000),
         views.table(["a"], ([line] for line in range(10**9))),
         views.notice("x" * 10**6),
-        race.draw([lane, lane]),
+        lanes.draw([lane, lane]),
     ]:
         assert len(html.data) < 120_000
     for figure in [

@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from workbench import lab
-from workbench.lab import race
+from workbench.lab import lanes as race
 from workbench.results.format import read_file
 
 

@@ -14,7 +14,7 @@ from tests.support import all_logits, llama_cpp_logits, rewrite, tokens, write
 from workbench.bench.hf_model import hf_model
 from workbench.model.family import FAMILIES
 from workbench.model.tensors import Type
-from workbench.sources.load import convert
+from workbench.sources.loader import convert
 
 pytestmark = [
     pytest.mark.slow,

@@ -13,7 +13,7 @@ import pytest
 
 import workbench as wb
 from tests.support import KEEP_A_ROW, ROOT, notebook, python
-from workbench.bench import race as bench
+from workbench.bench import peer_race as bench
 from workbench.bench.peers import Setup
 from workbench.cli import main
 from workbench.files import write_text

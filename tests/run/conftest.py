@@ -20,4 +20,4 @@ def without_kernels(monkeypatch):
             run.failure = f"{type(error).__name__}: {error}"
         return run
 
-    monkeypatch.setattr("workbench.run.runner.execute", execute)
+    monkeypatch.setattr("workbench.run.lesson_runs.execute", execute)

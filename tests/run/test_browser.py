@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 from workbench.cli import main
 from workbench.lab.controls import NOT_LIVE
 from workbench.run.copies import copy_lessons
-from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]

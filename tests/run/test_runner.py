@@ -11,7 +11,7 @@ import pytest
 from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main
 from workbench.outputs import locked
-from workbench.run import runner
+from workbench.run import lesson_runs
 from workbench.run.notebooks import find_lesson, read_notebook
 
 FAULTS = {
@@ -154,7 +154,7 @@ def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch, 
     first = read_notebook(Path(paths[0]))
     first.cells.append(nbformat.v4.new_markdown_cell("[Next](01_cpu_split.ipynb)"))
     nbformat.write(first, paths[0])
-    execute = runner.execute
+    execute = lesson_runs.execute
 
     def interrupted(path, *arguments):
         if path.stem == "01_cpu_split":
@@ -162,7 +162,7 @@ def test_the_rest_of_an_interrupted_run_joins_its_report(tmp_path, monkeypatch, 
         return execute(path, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "execute", interrupted)
+        patch.setattr(lesson_runs, "execute", interrupted)
         assert main(["run", *paths, "-p", "first", "2", "-p", "text", "$a; b", "-o", str(out)]) == 130
     assert "1 of 3" in (out / "index.html").read_text() and not dead_links(out)
     report, advice, _ = capsys.readouterr().err.splitlines()[-3:]

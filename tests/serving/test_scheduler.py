@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from tests.support import rewrite, tokens
 from workbench.serving.policies import POLICIES
-from workbench.serving.workload import Arrival, Span, Trace, play
+from workbench.traffic.play import Arrival, Span, Trace, play
 
 
 def alone(engine, request, temperature=0.0, seed=None):

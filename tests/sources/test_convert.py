@@ -9,7 +9,7 @@ from tests.sources.folders import byte_level_tokenizer, save_llama, sentencepiec
 from tests.support import ROOT, edit_json
 from workbench.cli import main
 from workbench.model.formats import WEIGHT_TYPES
-from workbench.sources.load import convert
+from workbench.sources.loader import convert
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support import ROOT, edit_json, python, rewrite, write_parts
 from workbench.cli import main
 from workbench.sources import hub as our_hub
 from workbench.sources.gguf_choice import matching_models
-from workbench.sources.load import PEEK_BYTES
+from workbench.sources.loader import PEEK_BYTES
 from workbench.sources.outline import outline
 
 

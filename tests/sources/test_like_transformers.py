@@ -15,7 +15,7 @@ from tests.sources.folders import byte_level_tokenizer, sentencepiece_tokenizer
 from tests.support import all_logits, edit_json, rewrite, tokens
 from workbench.model.tensors import Type
 from workbench.sources.hf_pipeline import read_tokenizer
-from workbench.sources.load import convert
+from workbench.sources.loader import convert
 from workbench.tokenizer import pipeline
 from workbench.tokenizer.bpe import SPLIT_RULES
 

@@ -10,9 +10,9 @@ import workbench as wb
 from tests.sources.folders import save_llama
 from tests.support import all_logits, llama_cpp_logits, quantised, rewrite, tokens
 from workbench import lab
-from workbench.bench import output, peers, race
+from workbench.bench import output, peer_race, peers
 from workbench.cli import main
-from workbench.sources.load import load_file
+from workbench.sources.loader import load_file
 from workbench.sources.synth import SHAPES
 
 Type = gguf.GGMLQuantizationType
@@ -105,7 +105,7 @@ def test_bench_refuses_a_type_that_the_file_does_not_run_in(q4_k_m, q3_k_m, caps
 @pytest.mark.parametrize(("engine", "named"), [("workbench", "Q8_0"), ("llama.cpp", "Q3_K_M")])
 def test_each_row_of_a_race_names_the_type_that_its_engine_ran(q3_k_m, engine, named):
     model = wb.load(q3_k_m)
-    timing = race.Timing(peers.Setup(engine, str(q3_k_m), 4, 1, 4), peers.Test(4, 0, 0), "1", "", None, [0.1])
+    timing = peer_race.Timing(peers.Setup(engine, str(q3_k_m), 4, 1, 4), peers.Test(4, 0, 0), "1", "", None, [0.1])
     assert output.record(timing, timing, model)["model_type"].endswith(named)
 
 

@@ -10,7 +10,7 @@ import pytest
 import workbench as wb
 from tests.sources.folders import save_llama
 from tests.support import edit_json, random_model
-from workbench.bench.race import race_peers
+from workbench.bench.peer_race import race_peers
 from workbench.files import cache_lock
 from workbench.lab.models import load_once
 from workbench.model.tensors import Type

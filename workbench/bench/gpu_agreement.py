@@ -21,7 +21,7 @@ from workbench.model.model import Model
 from workbench.model.tensors import Tensor, Type, from_floats
 from workbench.results.format import Measurement
 from workbench.results.recorded import LOGIT_DIFFERENCE, PROBABILITY_DIFFERENCE, QUANTISED_LIMIT
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 DEPTH = 8192
 SEQUENCES = 32

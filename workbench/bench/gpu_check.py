@@ -30,7 +30,7 @@ from workbench.outputs import replacing
 from workbench.results.format import Measurement, Results, now, write_json
 from workbench.results.recorded import NAME, REHEARSAL, UNFINISHED, marks, summary
 from workbench.signals import exit_status, terminate_as_interrupt
-from workbench.sources.load import load, stamp
+from workbench.sources.loader import load, stamp
 
 if TYPE_CHECKING:
     from workbench.bench.gpu_stages import Stage

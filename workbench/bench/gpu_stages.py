@@ -17,7 +17,7 @@ from workbench.bench.gpu_timings import Timings
 from workbench.errors import first_line
 from workbench.model.model import Model
 from workbench.results.format import Measurement
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 AGREEMENT = "agreement"
 QUANTISED = ("q8_0", "q4_0")

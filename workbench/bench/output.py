@@ -8,7 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from workbench.bench.race import Timing
+from workbench.bench.peer_race import Timing
 from workbench.hardware import cpu_name
 from workbench.model.model import Model
 from workbench.results.statistics import interval

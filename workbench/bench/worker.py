@@ -8,7 +8,7 @@ from typing import Any
 from workbench.bench.peers import Setup, Test, Timer
 from workbench.bench.process import start_process
 from workbench.errors import WorkbenchError
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 SETTLE_SECONDS = 0.05  # the last engine's threads spin for a moment before they sleep
 

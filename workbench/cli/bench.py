@@ -12,8 +12,8 @@ from typing import Any
 from workbench.backends.factory import BACKENDS
 from workbench.backends.numba.threads import thread_count
 from workbench.bench import output
+from workbench.bench.peer_race import PEERS, Planned, bench, check_peers, race_settings
 from workbench.bench.peers import Setup, Test
-from workbench.bench.race import PEERS, Planned, bench, check_peers, race_settings
 from workbench.cache.cells import LOOKUPS
 from workbench.cli.llama_bench import MOST_VALUES, add_fixed_flags, counts, layer_counts, words
 from workbench.cli.options import MODEL_HELP, AddCommand
@@ -25,7 +25,7 @@ from workbench.measure.turns import MOST_REPEATS
 from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS, kv_type_named
 from workbench.model.model import Model
 from workbench.outputs import replacing
-from workbench.sources.load import load, load_file
+from workbench.sources.loader import load, load_file
 
 LISTS = (
     "model hf_repo type n_depth batch_size ubatch_size threads backend prefill device lookup n_gpu_layers cache_type_k"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.bench.race import Planned, Timing
+from workbench.bench.peer_race import Planned, Timing
 from workbench.files import write_bytes
 from workbench.lab.drawing import style
 from workbench.lab.drawing.grid import GridPoint, finding, grid_chart

@@ -20,7 +20,7 @@ from workbench.engine.speculation import DRAFTS
 from workbench.errors import WorkbenchError
 from workbench.files import announce, read_prompt
 from workbench.model.model import Model
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 

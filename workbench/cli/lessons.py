@@ -42,8 +42,8 @@ def _run_command(arguments: Namespace, lessons: list[Path]) -> str:
 
 
 def run(arguments: Namespace) -> None:
+    from workbench.run.lesson_runs import INDEX, run_lessons
     from workbench.run.notebooks import find_lessons, share_out
-    from workbench.run.runner import INDEX, run_lessons
 
     lessons = share_out(find_lessons(expanded(arguments.lessons)), dict(arguments.parameter), arguments.quick)
     outcomes = run_lessons(lessons, arguments.output, arguments.timeout, partial(_run_command, arguments))

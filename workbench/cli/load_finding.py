@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.serving.capacity import LONG_RUN, Capacity, capacity
-from workbench.serving.load import Report, Targets, exact, percent
-from workbench.serving.steady_state import judge
+from workbench.traffic.capacity import LONG_RUN, Capacity, capacity
+from workbench.traffic.driver import Report, Targets, exact, percent
+from workbench.traffic.steady_state import judge
 
 
 class Finding(NamedTuple):

@@ -16,21 +16,21 @@ from workbench.cost.devices import find_device
 from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
 from workbench.cost.simulator import simulate
 from workbench.engine.engine import Engine
-from workbench.engine.runner import LongContextWarning
+from workbench.engine.model_runner import LongContextWarning
 from workbench.errors import WorkbenchError, real_number, whole_number
 from workbench.files import announce
 from workbench.lab.drawing.serving_charts import load_curves
 from workbench.lab.drawing.style import number
 from workbench.lab.experiment import Experiment
-from workbench.measure.load import load_rows, serve
+from workbench.measure.serving_rows import load_rows, serve
 from workbench.model.formats import DEFAULT_KV_TYPE
 from workbench.outputs import check_inputs_are_safe, locked_file
-from workbench.serving.capacity import DEFAULT_SECONDS, LONG_RUN, Capacity, Server, sweep_rates
-from workbench.serving.load import Report, Targets, check_workload, exact, percent
-from workbench.serving.steady_state import FEWEST_TO_BE_SURE, judge
-from workbench.serving.trace_files import read_trace
-from workbench.serving.traffic import Workload
-from workbench.sources.load import load
+from workbench.sources.loader import load
+from workbench.traffic.capacity import DEFAULT_SECONDS, LONG_RUN, Capacity, Server, sweep_rates
+from workbench.traffic.driver import Report, Targets, check_workload, exact, percent
+from workbench.traffic.steady_state import FEWEST_TO_BE_SURE, judge
+from workbench.traffic.trace_files import read_trace
+from workbench.traffic.workloads import Workload
 
 RANDOM_FLAGS = ("prompt_tokens", "answer_tokens", "burstiness", "prefix_tokens", "prefixes", "seed")
 TRACE_FLAGS = ("time_unit", "block_tokens")

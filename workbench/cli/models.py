@@ -18,7 +18,7 @@ from workbench.measure.machine import describe_machine
 from workbench.model.formats import WEIGHT_TYPES, Type
 from workbench.model.model import Model
 from workbench.outputs import replacing
-from workbench.sources import load as sources
+from workbench.sources import loader as sources
 from workbench.sources.synth import NGRAM_SHAPE, SHAPES, synthesize
 
 LESSON_TYPES = ("f16", "q8_0", "q5_0", "q4_0")

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from workbench.errors import WorkbenchError
 from workbench.model.formats import KV_FORMATS, WEIGHT_TYPES
-from workbench.sources.load import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL
 
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 

@@ -10,7 +10,7 @@ from workbench.files import announce
 from workbench.measure.prompts import prompt_text
 from workbench.measure.quality import divergence, perplexity
 from workbench.model.model import Model
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 DEFAULT_CHUNK = 512
 

@@ -13,7 +13,7 @@ from workbench.cost.fitting import fit
 from workbench.cost.step_model import Rates, Share, StepModel, StepSize
 from workbench.cost.work import Cost
 from workbench.engine.engine import Engine
-from workbench.engine.runner import LongContextWarning
+from workbench.engine.model_runner import LongContextWarning
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError, real_number
 from workbench.measure.fill import fill

@@ -16,7 +16,7 @@ from workbench.errors import whole_number
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
 from workbench.model.model import Model
-from workbench.sources.load import Source
+from workbench.sources.loader import Source
 from workbench.sources.outline import outline
 
 LIMITS = {"fixed": "the fixed cost of a step", "weights": "memory bandwidth"}  # the other parts keep their names

@@ -14,15 +14,15 @@ from workbench.cost.estimate import Estimate
 from workbench.cost.step_model import StepModel
 from workbench.cost.work import GIGA
 from workbench.errors import WorkbenchError, real_number, truth_value, whole_number
-from workbench.serving.load import Report, Served, check_workload, served, settings
+from workbench.serving.executor import Executor
 from workbench.serving.policies import POLICIES, Plan, Policy
-from workbench.serving.runner import Runner
-from workbench.serving.traffic import Call, Workload
+from workbench.traffic.driver import Report, Served, check_workload, served, settings
+from workbench.traffic.workloads import Call, Workload
 
 MOST_STEPS_AT_ONCE = 256
 
 
-class VirtualEngine(Runner):
+class VirtualEngine(Executor):
     """With `receives`, prompts come with their K and V from another machine, and only their last row costs time.
 
     `arrivals` are the seconds at which requests will come. An engine that knows them takes many decode steps at once:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from workbench.engine.drafting import Guess, draw_guess, next_logits
+from workbench.engine.model_runner import ModelRunner
 from workbench.engine.prefill import MODES
-from workbench.engine.runner import ModelRunner
 from workbench.engine.sampling_params import Draw, SamplingParams
 from workbench.engine.speculation import accept, accept_or_resample, guess
 from workbench.engine.step import SampledStep, Step

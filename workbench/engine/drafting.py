@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from workbench.backends.protocol import Floats, Ints
 from workbench.cache.pool import MAX_SEQS
-from workbench.engine.runner import ModelRunner
+from workbench.engine.model_runner import ModelRunner
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.step import Step
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from workbench.engine.generate import Generation
 from workbench.engine.inspection import Inspection, inspect
+from workbench.engine.model_runner import ModelRunner
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
-from workbench.engine.runner import ModelRunner
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.tracing import Event, trace
 from workbench.model.model import Model

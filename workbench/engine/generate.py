@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from workbench.cache.cells import checked_seq
 from workbench.engine.decoding import Sequence, advance
+from workbench.engine.model_runner import ModelRunner, checked_engine
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
-from workbench.engine.runner import ModelRunner, checked_engine
 from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError, truth_value, whole_number
 from workbench.model.model import Model

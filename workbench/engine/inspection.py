@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from workbench.backends.protocol import Floats, Forward, Operations
 from workbench.backends.reference import Reference, attention_weights
-from workbench.engine.runner import ModelRunner
+from workbench.engine.model_runner import ModelRunner
 from workbench.engine.step import Step
 from workbench.engine.watching import watched
 from workbench.errors import WorkbenchError

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from workbench.backends.protocol import Forward, Operations
-from workbench.engine.runner import ModelRunner
+from workbench.engine.model_runner import ModelRunner
 from workbench.engine.watching import watched
 from workbench.errors import path_of
 from workbench.files import write_text

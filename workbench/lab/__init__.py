@@ -2,7 +2,7 @@
 
 from workbench.backends.buckets import bucket
 from workbench.backends.factory import backend_for
-from workbench.bench.race import PEERS, race_peers
+from workbench.bench.peer_race import PEERS, race_peers
 from workbench.cache.pool import BYTES_PER_CELL
 from workbench.cost.devices import devices
 from workbench.cost.ladder import matmul_ladder
@@ -23,23 +23,23 @@ from workbench.lab.track.parts import mine
 from workbench.measure.engine_arms import GraphWatch, conditions, decode_arm, engine_arm, lookup_arm, prefill_arm
 from workbench.measure.fill import fill
 from workbench.measure.gpu_arms import count_launches, eager_and_graphs, place
-from workbench.measure.load import load_rows, serve
 from workbench.measure.machine import LoadWatch
 from workbench.measure.prompts import Prompt, shipped_prompt
 from workbench.measure.quality import divergence, same_answer
+from workbench.measure.serving_rows import load_rows, serve
 from workbench.measure.turns import Arm, take_turns
 from workbench.model.config import Config
 from workbench.model.formats import WEIGHT_TYPES
 from workbench.results.frames import predicted, speedup
 from workbench.results.statistics import ratio_text
-from workbench.serving.capacity import capacity, highest_rate, sweep_rates
-from workbench.serving.load import Targets
 from workbench.serving.policies import POLICIES
-from workbench.serving.trace_files import read_trace
-from workbench.serving.traffic import Workload
-from workbench.serving.workload import Arrival, play
-from workbench.sources.load import load_slice
+from workbench.sources.loader import load_slice
 from workbench.sources.synth import SHAPES
+from workbench.traffic.capacity import capacity, highest_rate, sweep_rates
+from workbench.traffic.driver import Targets
+from workbench.traffic.play import Arrival, play
+from workbench.traffic.trace_files import read_trace
+from workbench.traffic.workloads import Workload
 
 __all__ = [
     "BYTES_PER_CELL",

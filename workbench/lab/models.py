@@ -4,7 +4,7 @@ import functools
 
 from workbench.files import Stamp
 from workbench.model.model import Model
-from workbench.sources.load import load, stamp
+from workbench.sources.loader import load, stamp
 
 
 @functools.lru_cache(maxsize=3)

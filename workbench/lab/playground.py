@@ -17,8 +17,8 @@ from workbench.engine.prefill import MODES
 from workbench.errors import FallbackWarning, WorkbenchError, instance_of, whole_number
 from workbench.lab import colab, controls, guard, views
 from workbench.lab.experiment import Experiment
+from workbench.lab.lanes import REDRAW_SECONDS, Lane, draw, finding, first_token_rows, run_lane, tell_apart
 from workbench.lab.models import load_once
-from workbench.lab.race import REDRAW_SECONDS, Lane, draw, finding, first_token_rows, run_lane, tell_apart
 from workbench.results.frames import to_frame
 
 LONG_PROMPT = 1000  # tokens

@@ -9,8 +9,8 @@ import numpy as np
 
 from workbench.cache.cells import Cells
 from workbench.engine.engine import Engine
+from workbench.engine.model_runner import checked_engine
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
-from workbench.engine.runner import checked_engine
 from workbench.errors import whole_number
 from workbench.measure.turns import Arm
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from workbench.engine.engine import Engine
-from workbench.engine.runner import checked_engine
+from workbench.engine.model_runner import checked_engine
 from workbench.errors import instance_of, whole_number
 
 REAL_TOKENS = 64

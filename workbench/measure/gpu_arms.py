@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from workbench.engine.engine import Engine
-from workbench.engine.runner import checked_engine
+from workbench.engine.model_runner import checked_engine
 from workbench.errors import WorkbenchError
 from workbench.measure.engine_arms import decode_arm, prefill_arm
 from workbench.measure.turns import Arm

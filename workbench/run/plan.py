@@ -15,7 +15,7 @@ from workbench.files import Stamp, read_text
 from workbench.lab.parameters import split_list
 from workbench.run.notebooks import check_given, defaults, find_lessons, named_files, own_parameters
 from workbench.run.values import python_source
-from workbench.sources.load import stamp
+from workbench.sources.loader import stamp
 
 MOST_POINTS = 10_000
 # The parameters that name what a lesson reads. The model comes first.

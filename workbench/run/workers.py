@@ -10,8 +10,8 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.files import announce, write_text
+from workbench.run.lesson_runs import run_lesson
 from workbench.run.plan import Point
-from workbench.run.runner import run_lesson
 
 _one_point = threading.Lock()  # a worker may have several threads, and two points at once would spoil both timings
 

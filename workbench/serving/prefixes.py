@@ -8,7 +8,7 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.serving.runner import Cache
+from workbench.serving.executor import Cache
 
 Ids = NDArray[np.int32]
 

@@ -14,10 +14,10 @@ from workbench.engine.engine import Engine
 from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError, instance_of, one_of, real_number, truth_value, whole_number
 from workbench.model.model import Model
+from workbench.serving.executor import EngineExecutor, Executor
 from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.prefixes import Prefixes, SortedPrompts
 from workbench.serving.request import Output, Request
-from workbench.serving.runner import EngineRunner, Runner
 from workbench.serving.waiting import WaitingQueue
 
 DEFAULT_BUDGET = 64
@@ -35,21 +35,21 @@ class Scheduler:
 
     def __init__(
         self,
-        engine: Engine | Runner,
+        engine: Engine | Executor,
         policy: str | Policy = "chunked",
         budget: int = DEFAULT_BUDGET,
         *,
         share_prefixes: bool = False,
         preempt: bool = False,
     ) -> None:
-        if not isinstance(engine, Engine | Runner):
+        if not isinstance(engine, Engine | Executor):
             raise WorkbenchError(f"A scheduler takes an engine, such as wb.Engine(model), not {engine!r:.60}.")
         if engine.cache.free < engine.context:
             raise WorkbenchError("A scheduler needs an engine with an empty cache. Call engine.reset() first.")
         self.engine = engine
         self.lock = engine.cache.lock
-        self._runner = engine if isinstance(engine, Runner) else EngineRunner(engine)
-        self._cache = self._runner.cache
+        self._executor = engine if isinstance(engine, Executor) else EngineExecutor(engine)
+        self._cache = self._executor.cache
         self._policy = policy if callable(policy) else POLICIES[one_of("policy", policy, POLICIES)]
         self._budget = whole_number("budget", budget, 1)
         self._sharing = truth_value("share_prefixes", share_prefixes)
@@ -65,7 +65,7 @@ class Scheduler:
 
     def clock(self) -> float:
         """The seconds since the scheduler was made. Requests' times are on this clock."""
-        return self._runner.clock()
+        return self._executor.clock()
 
     @property
     def busy(self) -> bool:
@@ -99,7 +99,7 @@ class Scheduler:
                 f"arrival is {arrival:g}, but the scheduler's clock has only reached {now:.3f} s. "
                 "Submit a request once it has arrived."
             )
-        request = Request(self._runner.token_ids(prompt), params, self._runner.tokenizer, arrival)
+        request = Request(self._executor.token_ids(prompt), params, self._executor.tokenizer, arrival)
         if answer_tokens is not None:
             request.limit = whole_number("answer_tokens", answer_tokens, 1, max_tokens)
             request.ignores_end = True
@@ -157,8 +157,8 @@ class Scheduler:
             return []
         plan, rows = self._plan()
         prefilling = {request: request._cached for request, _ in plan if not request.decoding} if self._sharing else {}
-        given = self._runner.advance(plan, spare_rows=min(self._budget, self._cache.free) - rows)
-        now = self._runner.clock()
+        given = self._executor.advance(plan, spare_rows=min(self._budget, self._cache.free) - rows)
+        now = self._executor.clock()
         for request, _ in plan:
             if new_tokens := len(request.tokens) - len(request.token_times):
                 request.token_times += [now] * new_tokens

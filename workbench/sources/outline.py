@@ -20,7 +20,7 @@ from workbench.sources.gguf_split import part_paths
 from workbench.sources.hf_config import read_hf_config
 from workbench.sources.hf_folder import read_json
 from workbench.sources.layouts import in_usual_layout
-from workbench.sources.load import DEFAULT_MODEL, SYNTH, Source, file_type_of, is_hub_id
+from workbench.sources.loader import DEFAULT_MODEL, SYNTH, Source, file_type_of, is_hub_id
 from workbench.sources.storage import Storage
 from workbench.sources.synth import SHAPES, gemma
 

@@ -6,8 +6,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from workbench.errors import WorkbenchError
 from workbench.lab.drawing.style import INK, LINES, MOST_BARS, canvas, colour, colours, first_of, number, styled
 from workbench.results.frames import Data, from_frame
-from workbench.serving.load import Targets
-from workbench.serving.workload import Trace
+from workbench.traffic.driver import Targets
+from workbench.traffic.play import Trace
 
 
 @styled

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.files import PACKAGE
 from workbench.model.model import Model
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 Exercise = Callable[[Any], None]
 

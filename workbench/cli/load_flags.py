@@ -7,7 +7,7 @@ from workbench.backends.factory import BACKENDS
 from workbench.cli.estimate import add_figures
 from workbench.cli.options import MODEL_HELP, AddCommand, add_kv_type
 from workbench.serving.policies import POLICIES
-from workbench.serving.trace_files import TIME_UNITS
+from workbench.traffic.trace_files import TIME_UNITS
 
 REQUESTS_HELP = (
     "in each test. A simulated search takes at least 5000, and a real one by default as many as --seconds allow. "

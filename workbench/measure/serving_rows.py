@@ -10,10 +10,10 @@ from workbench.errors import WorkbenchError, instance_of
 from workbench.measure.engine_arms import GraphWatch, conditions
 from workbench.measure.machine import LoadWatch
 from workbench.results.format import Measurement
-from workbench.serving.load import Report, Targets, check_reports, check_targets, check_workload, served, settings
 from workbench.serving.policies import Policy
 from workbench.serving.scheduler import DEFAULT_BUDGET
-from workbench.serving.traffic import Workload
+from workbench.traffic.driver import Report, Targets, check_reports, check_targets, check_workload, served, settings
+from workbench.traffic.workloads import Workload
 
 TIMES = {"TTFT": "ttft", "TPOT": "tpot", "ITL": "itl", "latency": "latency"}
 PERCENTILES = {"median": 50, "p90": 90, "p99": 99}

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from workbench.errors import WorkbenchError, one_of, path_of, whole_number
 from workbench.files import announce, read_lines
-from workbench.serving.trace_formats import (
+from workbench.traffic.trace_formats import (
     BURSTGPT,
     FORMATS_TEXT,
     MOONCAKE,
@@ -19,7 +19,7 @@ from workbench.serving.trace_formats import (
     csv_reader,
     read_mooncake,
 )
-from workbench.serving.traffic import MOST_TOKENS, Call, Workload
+from workbench.traffic.workloads import MOST_TOKENS, Call, Workload
 
 MOONCAKE_BLOCK = 512  # tokens for each of a line's hash_ids
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second

@@ -29,7 +29,7 @@ class Cache(Protocol):
     def held_only_by(self, seqs: Collection[int]) -> int: ...
 
 
-class Runner(ABC):
+class Executor(ABC):
     cache: Cache
     context: int
     vocab_size: int
@@ -51,7 +51,7 @@ class Runner(ABC):
         """Move the clock on, in place of waiting."""
 
 
-class EngineRunner(Runner):
+class EngineExecutor(Executor):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.cache = engine.cache

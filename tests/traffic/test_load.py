@@ -7,8 +7,8 @@ import pytest
 
 import workbench as wb
 from workbench import lab
-from workbench.serving.load import Report, Served, percent
-from workbench.serving.traffic import Call
+from workbench.traffic.driver import Report, Served, percent
+from workbench.traffic.workloads import Call
 
 
 def report(*requests, rate=1.0):

@@ -20,7 +20,7 @@ from workbench.measure.turns import LONG_SECONDS, take_turns
 from workbench.model.formats import DEFAULT_KV_TYPE
 from workbench.model.model import Model, check_fits
 from workbench.results.format import Measurement
-from workbench.sources.load import load
+from workbench.sources.loader import load
 
 # Peer -> (module, package).
 PEERS = {"llama.cpp": ("llama_cpp", "llama-cpp-python"), "transformers": ("transformers", "transformers")}

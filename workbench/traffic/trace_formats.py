@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from workbench.errors import plain_spelling
-from workbench.serving.traffic import MOST_TOKENS, Call
+from workbench.traffic.workloads import MOST_TOKENS, Call
 
 
 class TraceFormat(NamedTuple):

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from workbench.engine.engine import Engine
 from workbench.errors import WorkbenchError, instance_of, one_of, real_number
+from workbench.serving.executor import EngineExecutor, Executor
 from workbench.serving.policies import Policy
 from workbench.serving.request import Request, Timed
-from workbench.serving.runner import EngineRunner, Runner
 from workbench.serving.scheduler import Scheduler
-from workbench.serving.traffic import Workload
+from workbench.traffic.workloads import Workload
 
 
 def exact(value: float) -> str:
@@ -150,21 +150,21 @@ def settings(policy: str | Policy, budget: int, cells: int, share_prefixes: bool
 
 
 def served(
-    engine: Engine | Runner, workload: Workload, policy: str | Policy, budget: int, **options: bool
+    engine: Engine | Executor, workload: Workload, policy: str | Policy, budget: int, **options: bool
 ) -> list[Served]:
     """Each request counts from its own second, even if a step is under way then. Idle time is skipped."""
     check_workload(workload, engine.context)
-    runner = engine if isinstance(engine, Runner) else EngineRunner(engine)
-    scheduler = Scheduler(runner, policy, budget, **options)
+    executor = engine if isinstance(engine, Executor) else EngineExecutor(engine)
+    scheduler = Scheduler(executor, policy, budget, **options)
     calls = workload.calls
-    prompts = workload.prompts(runner.vocab_size)
+    prompts = workload.prompts(executor.vocab_size)
     places: dict[Request, int] = {}
     ended: dict[int, Served] = {}
     arrived = 0
     while len(ended) < len(calls):
         if not places:
-            runner.skip_to(calls[arrived].second)
-        while arrived < len(calls) and (call := calls[arrived]).second <= runner.clock():
+            executor.skip_to(calls[arrived].second)
+        while arrived < len(calls) and (call := calls[arrived]).second <= executor.clock():
             lengths: dict[str, Any] = {"max_tokens": workload.asked, "answer_tokens": call.answer_tokens}
             places[scheduler.submit(next(prompts), arrival=call.second, **lengths)] = arrived
             arrived += 1

@@ -8,9 +8,9 @@ import pytest
 
 import workbench as wb
 from workbench import lab
-from workbench.serving import capacity as searching
-from workbench.serving.load import Report, Served
-from workbench.serving.steady_state import judge
+from workbench.traffic import capacity as searching
+from workbench.traffic.driver import Report, Served
+from workbench.traffic.steady_state import judge
 
 
 def queue(workload, origin="estimated", seconds=0.1):

@@ -6,9 +6,9 @@ from time import monotonic
 from typing import NamedTuple
 
 from workbench.errors import WorkbenchError, instance_of, real_number, whole_number
-from workbench.serving.load import Report, Targets, check_reports, check_targets, check_workload
-from workbench.serving.steady_state import FEWEST_TO_BE_SURE, Judgement, judge
-from workbench.serving.traffic import MOST_REQUESTS, Workload
+from workbench.traffic.driver import Report, Targets, check_reports, check_targets, check_workload
+from workbench.traffic.steady_state import FEWEST_TO_BE_SURE, Judgement, judge
+from workbench.traffic.workloads import MOST_REQUESTS, Workload
 
 LONG_RUN = 5000  # requests
 DEFAULT_SECONDS = 600.0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.serving.load import Report, Targets
+from workbench.traffic.driver import Report, Targets
 
 WARM_UP = 0.2  # the share of the requests that come before the steady state
 COOL_DOWN = 0.1  # and after it
