@@ -2,7 +2,7 @@
 
 import re
 
-from workbench.run.notebooks import read_notebook
+from workbench.course.lessons import read_notebook
 
 
 def tasks(notebook):

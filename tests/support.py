@@ -51,7 +51,7 @@ def python(*arguments, cwd=ROOT, check=True, stdin=None, **environment):
 
 def run_cells(lesson, **parameters):
     """Run a lesson's code in this process, quickly and on the tiny model, so that a test can patch what it calls."""
-    from workbench.run.notebooks import find_lessons, read_notebook
+    from workbench.course.lessons import find_lessons, read_notebook
 
     (path,) = find_lessons([lesson])
     namespace = {}

@@ -11,7 +11,7 @@ from workbench.backends.numba import backend
 from workbench.cli import main
 from workbench.engine import decoding
 from workbench.measure import turns
-from workbench.run import notebooks, plan
+from workbench.run import notebook_parameters, plan
 from workbench.serving import prefixes
 from workbench.sources.synth import SHAPES
 
@@ -65,7 +65,7 @@ def test_a_step_that_cannot_fit_in_memory_is_refused_whole(model, monkeypatch):
 
 
 def test_planning_reads_a_notebook_once_and_ignores_names_that_it_lacks(monkeypatch):
-    read = calls(monkeypatch, notebooks, "read_notebook")
+    read = calls(monkeypatch, notebook_parameters, "read_notebook")
     values = list(map(str, range(1, 51)))
     assert len(plan.points(plan.Plan(["1", "3"], {"seed": values, "batch_size": values}))) == 50 + 50 * 50
     assert len(read) == 2

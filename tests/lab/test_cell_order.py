@@ -12,7 +12,7 @@ from traitlets.config import Config
 
 import workbench as wb
 from tests.support import ROOT
-from workbench.run.notebooks import find_lesson, read_notebook
+from workbench.course.lessons import find_lesson, read_notebook
 
 PARAMETERS = "size = 8\nsizes = [1, 2]\nwindow = 64\nthreads = None\nquick = False\noutput_dir = 'results'"
 SETUP = """

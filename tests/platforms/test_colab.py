@@ -11,9 +11,9 @@ import pytest
 from tests.platforms.front_end import front_end
 from tests.solutions import solved
 from tests.support import ROOT, python
+from workbench.course.lessons import all_lessons, find_lesson, find_lessons
 from workbench.lab.views import TINTS
 from workbench.results.format import read_file
-from workbench.run.notebooks import all_lessons, find_lesson, find_lessons
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Colab is Linux")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

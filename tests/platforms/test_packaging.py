@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import ROOT, python
-from workbench.run.notebooks import all_lessons
+from workbench.course.lessons import all_lessons
 
 pytestmark = pytest.mark.slow
 

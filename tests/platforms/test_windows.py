@@ -94,7 +94,7 @@ def test_a_table_that_is_open_in_excel_stops_nothing(tmp_path, capsys):
 
 def test_check_expands_wildcards_and_survives_a_killed_kernel(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    imports = "from workbench.lab.exercises import check"
+    imports = "from workbench.course.exercises import check"
     notebook("ann.ipynb", imports, "check('answer_time', 2.5)")
     endless = "def top_p(*_):\n    while True: pass\ncheck('top_p', top_p)"
     notebook("bob.ipynb", imports, endless, "check('answer_time', 2.5)")

@@ -1,7 +1,7 @@
 import pytest
 
+from workbench.course.lessons import read_notebook
 from workbench.run.execute import Execution
-from workbench.run.notebooks import read_notebook
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from workbench.cli import main
+from workbench.course.copies import copy_lessons
 from workbench.lab.controls import NOT_LIVE
-from workbench.run.copies import copy_lessons
 from workbench.sources.loader import DEFAULT_MODEL
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

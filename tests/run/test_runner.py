@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import KEEP_A_ROW, notebook, python
 from workbench.cli import main
+from workbench.course.lessons import find_lesson, read_notebook
 from workbench.outputs import locked
 from workbench.run import lesson_runs
-from workbench.run.notebooks import find_lesson, read_notebook
 
 FAULTS = {
     "plain": ("1 / 0", "ZeroDivisionError"),

@@ -11,10 +11,10 @@ import pytest
 import workbench as wb
 from tests.support import STORED
 from workbench.cli import main
-from workbench.lab.exercises import EXERCISES
-from workbench.lab.exercises.judge import verdict
-from workbench.lab.track import saving
-from workbench.lab.track.parts import STAGE_OF
+from workbench.course.exercises import EXERCISES
+from workbench.course.exercises.judge import verdict
+from workbench.course.track import saving
+from workbench.course.track.parts import STAGE_OF
 from workbench.results.format import read_file
 from workbench.results.recorded import REHEARSAL, marks
 

@@ -12,8 +12,8 @@ from workbench.errors import WorkbenchError
 
 
 def lab(arguments: Namespace) -> int:
-    from workbench.run.copies import check_added, copy_lessons
-    from workbench.run.handouts import check_hand_out
+    from workbench.course.copies import check_added, copy_lessons
+    from workbench.course.handouts import check_hand_out
     from workbench.run.lab import open_lab
 
     own = [Path(name) for name in dict.fromkeys(expanded(arguments.add))]
@@ -25,14 +25,15 @@ def lab(arguments: Namespace) -> int:
 
 
 def new(arguments: Namespace) -> None:
-    from workbench.run.copies import new_notebook
+    from workbench.course.copies import new_notebook
 
     print(new_notebook(arguments.name))
 
 
 def _run_command(arguments: Namespace, lessons: list[Path]) -> str:
     """The command that was typed, for only these lessons."""
-    from workbench.run.notebooks import all_lessons, defaults
+    from workbench.course.lessons import all_lessons
+    from workbench.run.notebook_parameters import defaults
 
     known = {name for path in lessons for name in defaults(path)}
     words = ["workbench", "run", *(path.stem if path in all_lessons() else str(path) for path in lessons)]
@@ -42,8 +43,9 @@ def _run_command(arguments: Namespace, lessons: list[Path]) -> str:
 
 
 def run(arguments: Namespace) -> None:
+    from workbench.course.lessons import find_lessons
     from workbench.run.lesson_runs import INDEX, run_lessons
-    from workbench.run.notebooks import find_lessons, share_out
+    from workbench.run.notebook_parameters import share_out
 
     lessons = share_out(find_lessons(expanded(arguments.lessons)), dict(arguments.parameter), arguments.quick)
     outcomes = run_lessons(lessons, arguments.output, arguments.timeout, partial(_run_command, arguments))

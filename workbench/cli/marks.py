@@ -21,8 +21,8 @@ def _check_outputs(outputs: list[Path]) -> None:
 
 
 def check(arguments: Namespace) -> None:
+    from workbench.course.marking.hand_ins import Mark, Marking, gradebook, read_keys
     from workbench.results.tables import write_csv
-    from workbench.run.marking import Mark, Marking, gradebook, read_keys
 
     timeout = real_number("--timeout", arguments.timeout, 1, 10**6)
     paths = [Path(name) for name in dict.fromkeys(expanded(arguments.notebooks))]

@@ -1,5 +1,7 @@
 """All that a notebook needs beside the engine: `from workbench import lab`. `docs/lab.md` describes these names."""
 
+from typing import TYPE_CHECKING, Any
+
 from workbench.backends.buckets import bucket
 from workbench.backends.factory import backend_for
 from workbench.bench.peer_race import PEERS, race_peers
@@ -15,11 +17,9 @@ from workbench.engine.speculation import MOST_GUESSES
 from workbench.hardware import size_text
 from workbench.lab import controls, views
 from workbench.lab.drawing import charts, pictures
-from workbench.lab.exercises import check, exercise
 from workbench.lab.experiment import Experiment, measure
 from workbench.lab.figures import published, recorded_on_gpus
 from workbench.lab.playground import Playground
-from workbench.lab.track.parts import mine
 from workbench.measure.engine_arms import GraphWatch, conditions, decode_arm, engine_arm, lookup_arm, prefill_arm
 from workbench.measure.fill import fill
 from workbench.measure.gpu_arms import count_launches, eager_and_graphs, place
@@ -40,6 +40,10 @@ from workbench.traffic.driver import Targets
 from workbench.traffic.play import Arrival, play
 from workbench.traffic.trace_files import read_trace
 from workbench.traffic.workloads import Workload
+
+if TYPE_CHECKING:
+    from workbench.course.exercises import check, exercise
+    from workbench.course.track.parts import mine
 
 __all__ = [
     "BYTES_PER_CELL",
@@ -106,3 +110,20 @@ __all__ = [
     "take_turns",
     "views",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Offer `check`, `exercise` and `mine`, which belong to `workbench.course`, so that a notebook needs one import.
+
+    That package is built on this one. These names are therefore imported on first use, when this package is complete.
+    """
+    if name not in ("check", "exercise", "mine"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from workbench.course.exercises import check, exercise
+    from workbench.course.track.parts import mine
+
+    return {"check": check, "exercise": exercise, "mine": mine}[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

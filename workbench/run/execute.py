@@ -19,10 +19,10 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
+from workbench.course.lessons import read_notebook
 from workbench.files import NOTICE_LABELS
+from workbench.lab.kernel import KERNEL_NAME, kernel_home, private_transport
 from workbench.lab.parameters import INJECTED, as_json
-from workbench.run.kernel import KERNEL_NAME, kernel_home, private_transport
-from workbench.run.notebooks import read_notebook
 from workbench.run.values import python_source
 from workbench.signals import kill_tree
 

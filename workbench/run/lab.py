@@ -9,9 +9,9 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
+from workbench.course.lessons import course_pages
 from workbench.files import announce, child_environment, write_text
-from workbench.run.kernel import kernel_home
-from workbench.run.notebooks import course_pages
+from workbench.lab.kernel import kernel_home
 from workbench.signals import TERMINATING
 
 # Markdown files open as pages, not in the editor.

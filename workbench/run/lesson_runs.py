@@ -6,6 +6,7 @@ from typing import Any
 
 import nbformat
 
+from workbench.course.lessons import course_pages, read_notebook, title
 from workbench.errors import WorkbenchError, real_number
 from workbench.files import announce, write_text
 from workbench.outputs import EARLIER, last_runs_names, locked, make_room, set_aside
@@ -14,7 +15,7 @@ from workbench.results.runs import ALL_ROWS, is_foreign
 from workbench.results.tables import write_rows
 from workbench.run import report
 from workbench.run.execute import execute
-from workbench.run.notebooks import course_pages, defaults, named_files, read_notebook, title
+from workbench.run.notebook_parameters import defaults, named_files
 
 INDEX = "index.html"
 OWN_NAMES = [INDEX, ALL_ROWS, *report.PAGES.values()]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from workbench.run.notebooks import all_lessons, defaults, parameter_cells
+from workbench.course.lessons import all_lessons
+from workbench.run.notebook_parameters import defaults, parameter_cells
 
 HEAD = """# Lesson parameters
 

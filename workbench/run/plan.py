@@ -10,10 +10,11 @@ import tomllib
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.course.lessons import find_lessons
 from workbench.errors import WorkbenchError
 from workbench.files import Stamp, read_text
 from workbench.lab.parameters import split_list
-from workbench.run.notebooks import check_given, defaults, find_lessons, named_files, own_parameters
+from workbench.run.notebook_parameters import check_given, defaults, named_files, own_parameters
 from workbench.run.values import python_source
 from workbench.sources.loader import stamp
 

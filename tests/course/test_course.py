@@ -1,0 +1,148 @@
+"""Every notebook, once: solved, on the real model, through `workbench run --quick`, and with its controls worked."""
+
+import ast
+import re
+from urllib.parse import unquote
+
+import nbformat
+import pytest
+
+import workbench as wb
+from tests.solutions import solved
+from tests.support import python
+from workbench.course.lessons import all_lessons, find_lessons, read_notebook
+from workbench.course.track.parts import STAGE_OF, STAGES
+from workbench.results.format import read_file
+
+pytestmark = pytest.mark.slow
+each_notebook = pytest.mark.parametrize("path", all_lessons(), ids=lambda path: path.stem)
+
+# In a headless run, an error in a control's callback fails the cell that caused it.
+WORK_THE_CONTROLS = """
+import ipywidgets.widgets.widget as registry
+from ipywidgets import Button, SelectionSlider
+
+worked = 0
+for control in list(registry._instances.values()):
+    if isinstance(control, SelectionSlider) and len(control.options) > 1:
+        control.index = control.index - 1 if control.index else 1
+        worked += 1
+for control in list(registry._instances.values()):
+    if isinstance(control, Button) and not control.disabled:
+        control.click()
+        worked += 1
+"""
+REPORT = "print({'worked': worked, 'written': globals().get('written')})"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The results folder, and what the command said. The track's stages run in order, so their parts carry."""
+    folder = tmp_path_factory.mktemp("course")
+    (folder / "solved").mkdir()
+    for path in all_lessons():
+        notebook = solved(path)
+        notebook.cells += map(nbformat.v4.new_code_cell, (WORK_THE_CONTROLS, REPORT))
+        nbformat.write(notebook, folder / "solved" / path.name)
+    notebooks = [f"solved/{path.name}" for path in all_lessons()]
+    flags = ["--quick", "-p", "engine_dir", folder / "my_engine"]
+    return folder / "results", python("-m", "workbench", "run", *notebooks, *flags, cwd=folder, check=False).stderr
+
+
+@pytest.fixture
+def out(run):
+    return run[0]
+
+
+def results_of(out, name):
+    return read_file(out / name / f"{name}.json")
+
+
+def outputs_of(out, path):
+    return [output for cell in read_notebook(out / path.stem / path.name).cells for output in cell.get("outputs", [])]
+
+
+def reported(out, path):
+    return ast.literal_eval(outputs_of(out, path)[-1].text)
+
+
+@each_notebook
+def test_a_notebook_runs_to_its_end_and_its_controls_answer(run, path):
+    out, said = run
+    assert f"{path.stem}: done" in said, said
+    assert reported(out, path)["worked"]
+
+
+@each_notebook
+def test_every_solution_passes(out, path):
+    verdicts = filter(None, (output.get("metadata", {}).get("workbench_exercise") for output in outputs_of(out, path)))
+    cells = [cell for cell in read_notebook(path).cells if "exercise" in cell.metadata.get("tags", [])]
+    names = [re.search(r'check\("(\w+)"', cell.source)[1] for cell in cells]
+    assert list(verdicts) == [{"name": name, "status": "passed"} for name in names]
+
+
+@each_notebook
+def test_a_notebook_leaves_results_and_charts(out, path):
+    results = results_of(out, path.stem)
+    assert results.takeaway and results.charts and results.machine["cpu"]
+    assert any(row.origin == "measured" for row in results.rows)
+    for chart in results.charts:
+        assert (out / path.stem / f"{chart.stem}.png").read_bytes().startswith(b"\x89PNG")
+        assert "<svg" in (out / path.stem / f"{chart.stem}.svg").read_text()
+        assert f"{chart.stem}.png" in (out / "index.html").read_text()
+
+
+def test_the_report_reads_offline(out):
+    pages = list(out.rglob("*.html"))
+    assert len(pages) == len(all_lessons()) + 3
+    for page in pages:
+        html = page.read_text()
+        assert "<script" not in html and "jupyter.widget" not in html and "%|" not in html
+        for image in re.findall("<img[^>]*>", html):
+            assert re.search('alt="[^"]{10}', image) and "No description" not in image, page
+        for link in re.findall('(?:src|href)="(?!data:|#|https://)([^"#]*)', html):
+            assert (page.parent / unquote(link)).exists(), (page, link)
+        assert not re.search('src="https?:', html)
+
+
+@pytest.mark.parametrize("stage", range(2, len(STAGES) + 1))
+def test_a_stage_builds_on_the_earlier_ones_and_writes_the_engines_tokens(out, stage):
+    (path,) = find_lessons([f"build_{stage}"])
+    assert all(f"Stage {earlier}: yours" in str(outputs_of(out, path)) for earlier in range(1, stage))
+    assert "yours" in results_of(out, path.stem).takeaway
+    expected = list(wb.Generation(wb.Engine(wb.load(), context=16), "The capital of France is", wb.SamplingParams(3)))
+    written = reported(out, path)["written"]
+    assert len(written) >= 2 and written == expected[: len(written)]
+
+
+def test_the_tracks_last_chart_has_the_stages_beside_the_workbench(out):
+    arms = {row.arm for row in results_of(out, "build_8_serving").rows}
+    assert {arm[0] for arm in arms if arm.endswith("(yours)")} == set("2345678") and "workbench" in arms
+    assert {path.stem for path in out.with_name("my_engine").glob("*.py")} == set(STAGE_OF)
+
+
+def test_rows_have_their_true_units(out):
+    units = wb.read_results(out).groupby(["lesson", "experiment"])["unit"].first()
+    lookups = [("07_kv_index", "lookup alone"), ("07_kv_index", "upkeep"), ("08_soak", "tidy scan")]
+    assert set(units[lookups]) == {"µs"} and units["12_prefix_sharing", "first token"] == "ms"
+
+
+def test_lesson_06_finds_the_sink_and_what_dropping_it_costs(out):
+    rows = wb.read_results(out / "06_kv_cache").query("experiment == 'perplexity'").set_index("arm")["median"]
+    assert rows["shift, keep = 0"] > 2 * rows["shift, keep = 1"]
+
+
+def test_the_soak_gives_each_lookups_share_or_a_doubt(out):
+    takeaway = results_of(out, "08_soak").takeaway
+    assert len(re.findall(r"(no measurable share|\d+%) with the (scan|index)", takeaway)) == 2
+
+
+@pytest.mark.parametrize("path", [path for path in all_lessons() if path.stem[0].isdigit()], ids=lambda path: path.stem)
+def test_a_takeaway_is_two_or_three_sentences_without_intervals(out, path):
+    takeaway = results_of(out, path.stem).takeaway.splitlines()[0]  # a caveat has a line of its own
+    assert 2 <= len(re.split(r"(?<=\.) ", takeaway)) <= 3
+    assert not re.search(r"interval|\de[+-]\d|\bnan\b", takeaway)
+
+
+def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):
+    assert "in llama.cpp it gave 86%" in results_of(out, "07_kv_index").takeaway

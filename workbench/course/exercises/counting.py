@@ -1,0 +1,87 @@
+"""What checkers count work with, so that a mark does not depend on the machine."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from workbench.backends.protocol import Floats
+from workbench.course.exercises.judge import Wrong, tiny_model
+from workbench.engine.engine import Engine
+from workbench.engine.step import Step
+
+
+class CountedList(list[Any]):
+    """Counts how many of its items are read, by whatever means."""
+
+    reads = 0
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        self.reads += len(found) if isinstance(index, slice) else 1
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[index] for index in reversed(range(len(self))))
+
+    def __contains__(self, item: object) -> bool:
+        return any(own == item for own in self)
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == other
+
+    def index(self, item: Any, *bounds: Any) -> int:
+        return list(self).index(item, *bounds)
+
+    def count(self, item: Any) -> int:
+        return list(self).count(item)
+
+    def copy(self) -> list[Any]:
+        return list(self)
+
+    def remove(self, item: Any) -> None:
+        del self[self.index(item)]
+
+
+class CountingEngine(Engine):
+    """Notes how many rows each step had, and how many of them got logits. It has nothing to compile."""
+
+    def __init__(self, without: Iterable[str] = ()) -> None:
+        """`without` names the methods that would do the exercise for the reader."""
+        super().__init__(tiny_model(), "reference", 128)
+        self.rows: list[int] = []
+        self.logit_rows = 0
+        for name in {"generate", "inspect", "scratch_for", *without}:
+            setattr(self, name, lambda *_, name=name, **__: self._refuse(name))
+
+    def _refuse(self, name: str) -> None:
+        raise Wrong(
+            f"Your function uses `engine.{name}`, which would do the work for you. Write it with `engine.step`."
+        )
+
+    def step(self, step: Step) -> Floats:
+        logits = super().step(step)
+        self.rows.append(np.size(step.tokens))
+        self.logit_rows += len(logits)
+        return logits
+
+
+def same_logits(got: Any, expected: Floats) -> bool:
+    return np.shape(got) == expected.shape and bool(np.allclose(got, expected, atol=1e-4 * np.ptp(expected)))
+
+
+def greedy_tokens(prompt: list[int], count: int) -> list[int]:
+    engine = CountingEngine()
+    tokens = [engine.prefill(prompt, greedy=True)]
+    while len(tokens) < count:
+        tokens.append(engine.decode(tokens[-1], greedy=True))
+    return tokens
+
+
+def log_probabilities(tokens: list[int]) -> Floats:
+    """Of the token after `tokens`, from a fresh start."""
+    logits = CountingEngine().prefill(tokens).astype(np.float64)
+    return logits - np.logaddexp.reduce(logits)
