@@ -26,7 +26,7 @@ def code_cells(number):
 
 
 class Lesson:
-    """A lesson after its parameters and setup cells. Charts are not rendered, and controls are not displayed."""
+    """A lesson after its untagged cells, which set it up and choose its sizes. No chart or control is displayed."""
 
     def __init__(self, number, parameters):
         self.cells = code_cells(number)
@@ -36,6 +36,9 @@ class Lesson:
         self.execute("lab.Experiment(", **parameters)
         self.run = self.names["run"]
         self.run.show = lambda name, figure: self.titles.update({name: style.title_of(figure)})
+        for cell in self.cells[3:]:  # after the cell for Colab, the parameters and the setup
+            if not cell.metadata.get("tags"):
+                exec(cell.source, self.names)
 
     def execute(self, marker, **names):
         """Execute the one cell that holds `marker`. `names` stand for what the cells in between would have left."""

@@ -32,6 +32,15 @@ def test_a_lesson_has_its_parts_and_no_outputs(path):
     assert cells[-2].source.startswith("## Read on") and 2 <= cells[-2].source.count("\n- ") <= 3
 
 
+@each_lesson
+def test_a_reader_meets_the_first_idea_after_a_short_setup_cell(path):
+    cells = read_notebook(path).cells
+    place = next(place for place, cell in enumerate(cells) if "lab.Experiment(" in cell.source)
+    statements = ast.parse(cells[place].source).body
+    assert sum(not isinstance(node, ast.Import | ast.ImportFrom) for node in statements) <= 5
+    assert "parameters" in cells[place - 1].metadata.tags and cells[place + 1].cell_type == "markdown"
+
+
 @pytest.mark.slow
 def test_plain_papermill_runs_a_lesson_from_any_folder(tmp_path):
     values = {"model": "synth:tiny", "quick": "True", "batch_sizes": "1,8,32", "prompt_lengths": "[4,8]"}

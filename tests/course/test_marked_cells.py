@@ -6,11 +6,13 @@ import pytest
 
 from tests.hand_ins import write_notebook
 from tests.solutions import solved
+from tests.support import STORED
 from workbench.course.lessons import all_lessons
 from workbench.course.marking.marked_cells import (
     LEFT_OUT_TAGS,
     Cell,
     code_cells,
+    is_from_course,
     measurements,
     to_run,
     up_to_last_check,
@@ -113,3 +115,9 @@ def test_work_after_the_last_check_does_not_run():
 )
 def test_a_roundabout_check_runs(cells):
     assert chosen(*cells) == cells
+
+
+def test_a_released_setup_cell_still_counts_as_the_courses_own():
+    cells = code_cells(STORED / "6032991/run/01_cpu_split/01_cpu_split.ipynb")
+    (setup,) = (cell for cell in cells if "wb.load(model, weight_type)" in cell.source)
+    assert is_from_course(setup) and not is_from_course(replace(setup, source=setup.source + "\nx = 1"))

@@ -98,7 +98,8 @@ class Experiment(Sizing):
         if self.store.results.rows and (earlier := self._sizes.get(name, used)) != used:
             raise WorkbenchError(
                 f"This experiment has rows with {name} = {earlier}, so {name} cannot become {used}. "
-                "Make a new experiment for it, or vary it as a condition of the rows."
+                "Make a new experiment for it, which in a lesson means to run the setup cell and the cells after it "
+                "again. Or vary it as a condition of the rows."
             )
         self.store.results.parameters[name] = self._sizes[name] = as_json(used)
         if self._state:

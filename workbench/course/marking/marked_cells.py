@@ -91,22 +91,28 @@ def lesson_cells() -> dict[str, list[Cell]]:
     return {path.stem: code_cells(path) for path in all_lessons()}
 
 
+def _released(name: str) -> set[str]:
+    """Return the fingerprints in `data/released-NAME.json`. Readers' older copies still have these cells."""
+    by_lesson = json.loads((shipped("data") / f"released-{name}.json").read_bytes())
+    return set().union(*by_lesson.values())
+
+
 @functools.cache
 def _course_fingerprints() -> frozenset[str]:
-    return frozenset(cell.fingerprint for cells in lesson_cells().values() for cell in cells)
+    current = (cell.fingerprint for cells in lesson_cells().values() for cell in cells)
+    return frozenset(_released("setup-cells").union(current))
 
 
 def is_from_course(cell: Cell) -> bool:
-    """Whether a lesson has this very cell."""
+    """Whether a lesson has this very cell, or had it as its setup cell in an earlier release."""
     return cell.fingerprint in _course_fingerprints()
 
 
 def measurements(keys: Iterable[Sequence[Cell]] = ()) -> set[str]:
     """The fingerprints of the cells that may be left out. A student's own tags count for nothing."""
-    released = json.loads((shipped("data") / "released-measurements.json").read_bytes())  # they had no tags yet
     cells = [cell for notebook in [*lesson_cells().values(), *keys] for cell in notebook]
     tagged = {cell.fingerprint for cell in cells if cell.tags & LEFT_OUT_TAGS and not _sets_exercise(cell)}
-    return tagged.union(*released.values())
+    return tagged | _released("measurements")  # the released cells had no tags yet
 
 
 def _sets_exercise(cell: Cell) -> bool:
