@@ -24,7 +24,7 @@ Fingerprints = dict[str, bool]  # of one file's versions, each with whether it h
 
 
 def _is_solution(cell: Any) -> bool:
-    """A folded solution is known also if it has lost its tag, as when its text was pasted into a new cell."""
+    """Say whether a cell is a solution: by its tag, or by its folded form if it has lost the tag in copying."""
     tags = {tag.lower() for tag in cell["metadata"].get("tags", [])}
     is_folded = cell["cell_type"] == "markdown" and "<summary>Solution" in "".join(cell["source"])
     return is_folded or bool(tags & {"solution", "solutions"})
@@ -52,7 +52,7 @@ def as_added(path: Path, solutions: bool) -> str:
 
 
 def fingerprint(text: str) -> str:
-    """Changes with what a reader types. Running a notebook and saving it leaves it as it is."""
+    """Return a hash of the text in a notebook's cells. Running the notebook and saving it does not change the hash."""
     try:
         cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(text)["cells"]]
         typed = [(kind, source) for kind, source in cells if source]
@@ -62,7 +62,10 @@ def fingerprint(text: str) -> str:
 
 
 def read_copy(path: Path) -> tuple[str, bool]:
-    """A file's fingerprint, which is "" if it is no text, and whether it is a notebook with outputs."""
+    """Return a file's fingerprint, and whether it is a notebook with outputs.
+
+    An unreadable file has the fingerprint "".
+    """
     try:
         text = read_text(str(path))
     except WorkbenchError:
@@ -81,12 +84,12 @@ def read_record(path: Path) -> dict[str, Fingerprints]:
 
 
 def released_versions() -> dict[str, Fingerprints]:
-    """The lessons and pages of earlier releases, for copies that have no record beside them."""
+    """Return the fingerprints of earlier releases' lessons and pages. They identify copies that have no record."""
     return read_record(shipped("data") / "released-lessons.json")
 
 
 def current_versions(lesson: Path) -> Fingerprints:
-    """With and without solutions. A file that has none to drop has one version, which counts as without."""
+    """Return a lesson's fingerprints with and without solutions. A file that has no solutions has only the second."""
     return {fingerprint(as_copied(lesson, solutions)): solutions for solutions in (True, False)}
 
 
@@ -102,7 +105,10 @@ class _Copy:
 def _refreshed(
     lesson: Path, copy: Path, made_from: Fingerprints, solutions: bool, found: str, has_outputs: bool
 ) -> _Copy | None:
-    """What an unedited copy should now be, and None for an edited one. A copy without solutions stays so."""
+    """Return the current version of an unedited copy, or None if the copy has been edited.
+
+    A copy without solutions gets a version without solutions.
+    """
     current = current_versions(lesson)
     if (has_solutions := (released_versions().get(lesson.name, {}) | current | made_from).get(found)) is None:
         if not current.keys() & made_from.keys():
@@ -112,14 +118,21 @@ def _refreshed(
 
 
 def _with_solutions(missing: Sequence[Path], record: dict[str, Fingerprints]) -> dict[Path, bool]:
-    """A lesson that the folder lacks gets solutions if its last copy had them. A new one follows the other copies."""
+    """Decide for each missing lesson whether its copy gets solutions.
+
+    It does if its previous copy had them. A lesson that was never copied gets them unless all other copies lack them.
+    """
     recorded = [lesson for lesson in all_lessons() if missing and lesson.name in record]
     had = {lesson: any(record[lesson.name].values()) for lesson in recorded if len(current_versions(lesson)) > 1}
     return {lesson: had.get(lesson, not had or any(had.values())) for lesson in missing}
 
 
 def _added(notebook: Path, copy: Path, solutions: bool) -> _Copy:
-    """In a hand-out, the file that it replaces is known to be an unedited copy, whose solutions must not be kept."""
+    """Return the copy of a teacher's notebook, and whether the file that it replaces must move to `earlier/`.
+
+    In a hand-out that file never moves: it is known to be an unedited copy, and its solutions must not stay in the
+    folder.
+    """
     texts = [as_added(notebook, kept) for kept in (False, True)]
     found, has_outputs = read_copy(copy)
     return _Copy(texts[solutions], solutions, solutions and (has_outputs or found not in map(fingerprint, texts)))
@@ -167,7 +180,7 @@ def copy_lessons(folder: Path, solutions: bool = True, added: Collection[Path] =
 
 
 def _lab_folder() -> Path:
-    """Where a notebook must be for the lab to show it, if that lab was or will be started from here."""
+    """Return the folder that `workbench lab` shows when it is started from the current directory."""
     is_checkout = Path.cwd().resolve() == shipped("notebooks").parent
     has_lab_below = is_checkout or (LESSONS_FOLDER / COPIED).exists()
     return LESSONS_FOLDER if has_lab_below and not Path(COPIED).exists() else Path()

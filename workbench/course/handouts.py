@@ -1,7 +1,7 @@
-"""`workbench lab --no-solutions`: a hand-out holds no solution or answer, or nothing is written.
+"""`workbench lab --no-solutions`: check that a hand-out will hold no solution or answer, before anything is written.
 
-Nobody can tell from a file's content that it gives no answer away. So the folder may hold only what the workbench
-copied there itself, unedited.
+Nobody can tell from a file's content that it gives no answer away. So the folder may hold only unedited copies that the
+workbench has put there itself.
 """
 
 import os

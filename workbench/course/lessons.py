@@ -16,12 +16,12 @@ def all_lessons() -> list[Path]:
 
 
 def is_stage(path: Path) -> bool:
-    """Whether it belongs to the track on which a reader builds an engine."""
+    """Say whether a notebook belongs to the track, on which a reader builds an engine."""
     return path.stem.startswith(f"{TRACK}_")
 
 
 def course_pages() -> list[Path]:
-    """The first page, and the glossary."""
+    """Return the course's Markdown pages: its first page, and the glossary."""
     return [shipped("notebooks") / name for name in ("README.md", "glossary.md")]
 
 
@@ -44,7 +44,10 @@ def find_lesson(name: str) -> Path:
 
 
 def find_lessons(names: Sequence[str]) -> list[Path]:
-    """The named lessons, or all but the track. Each gets a folder of its file's name, so those must differ."""
+    """Return the named lessons, or without names all lessons outside the track.
+
+    Their file names must differ, because a run gives each one an output folder of that name.
+    """
     stages = list(filter(is_stage, all_lessons()))
     paths = [path for name in names for path in (stages if name == TRACK else [find_lesson(name)])]
     paths = list(dict.fromkeys(paths)) or [path for path in all_lessons() if path not in stages]
@@ -67,6 +70,6 @@ def read_notebook(path: Path) -> Any:
 
 
 def title(notebook: Any) -> str:
-    """The first heading."""
+    """Return a notebook's first heading."""
     lines = (line for cell in notebook.cells if cell.cell_type == "markdown" for line in cell.source.splitlines())
     return next((line.removeprefix("# ") for line in lines if line.startswith("# ")), "")

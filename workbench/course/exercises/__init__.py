@@ -22,7 +22,10 @@ LOOKS = {"passed": ("✓ ", "right"), "failed": ("✗ ", "wrong"), "unsolved": (
 
 
 def exercise(name: str, checker: Callable[[Any], Any] | float, hint: str = "", tolerance: float = 0.0) -> None:
-    """Add an exercise for `check`. `checker` is the right number, or a function that asserts things of the answer."""
+    """Add an exercise for `check`.
+
+    `checker` is the right number, or a function that takes the answer and makes assertions about it.
+    """
     if not isinstance(name, str) or not name.isidentifier():
         raise WorkbenchError(f'An exercise needs a name of letters, digits and _, such as "gqa_saving"; not {name!r}.')
     if name in EXERCISES:
@@ -39,7 +42,10 @@ def _without_checker(name: str) -> str:
 
 
 def judge_answer(name: str, answer: Any) -> tuple[str, str]:
-    """(status, message). `workbench check` puts its own function here, which uses the teacher's checkers."""
+    """Return the status of an answer, and a message for the reader.
+
+    During `workbench check`, marking replaces this function with one that uses the teacher's checkers.
+    """
     checker = EXERCISES.get(name) or ADDED.get(name)
     return verdict(checker, answer) if checker else ("not run", _without_checker(name))
 

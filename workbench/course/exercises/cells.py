@@ -11,7 +11,7 @@ from workbench.course.exercises.judge import Exercise, Wrong, attempt, predictio
 
 
 def _best_beam(prompt: list[int], width: int, length: int) -> list[int]:
-    """By brute force: every beam from a fresh start."""
+    """Do beam search by brute force: every candidate is prefilled into an empty cache."""
     beams: list[tuple[float, list[int]]] = [(0.0, [])]
     for _ in range(length):
         longer = [

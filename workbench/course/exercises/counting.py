@@ -1,4 +1,4 @@
-"""What checkers count work with, so that a mark does not depend on the machine."""
+"""Lists and engines that count an answer's work. Checkers use counts, because times depend on the machine."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from workbench.engine.step import Step
 
 
 class CountedList(list[Any]):
-    """Counts how many of its items are read, by whatever means."""
+    """A list that counts how many of its items are read, whether by index, by slice or by iteration."""
 
     reads = 0
 
@@ -47,7 +47,7 @@ class CountedList(list[Any]):
 
 
 class CountingEngine(Engine):
-    """Notes how many rows each step had, and how many of them got logits. It has nothing to compile."""
+    """An engine that records how many rows each step had, and how many of them got logits. It compiles nothing."""
 
     def __init__(self, without: Iterable[str] = ()) -> None:
         """`without` names the methods that would do the exercise for the reader."""
@@ -82,6 +82,6 @@ def greedy_tokens(prompt: list[int], count: int) -> list[int]:
 
 
 def log_probabilities(tokens: list[int]) -> Floats:
-    """Of the token after `tokens`, from a fresh start."""
+    """Return the log-probabilities of the token after `tokens`, computed from an empty cache."""
     logits = CountingEngine().prefill(tokens).astype(np.float64)
     return logits - np.logaddexp.reduce(logits)

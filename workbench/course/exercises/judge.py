@@ -16,7 +16,7 @@ Exercise = Callable[[Any], None]
 
 
 class Wrong(Exception):
-    """Its message gives the failing input and what was wrong."""
+    """The answer is wrong. The message gives the failing input, and says what was wrong."""
 
 
 class Unsolved(Exception):
@@ -24,7 +24,7 @@ class Unsolved(Exception):
 
 
 def verdict(exercise: Exercise, answer: Any) -> tuple[str, str]:
-    """("passed", "failed" or "unsolved", a message for the reader)."""
+    """Judge an answer. Return "passed", "failed" or "unsolved", and a message for the reader."""
     try:
         if answer is None or answer is ...:
             raise Unsolved
@@ -39,7 +39,7 @@ def verdict(exercise: Exercise, answer: Any) -> tuple[str, str]:
 
 
 def at_own_line(frames: traceback.StackSummary) -> str:
-    """The last line among `frames` that is the reader's own."""
+    """Return " (at `…`)" with the last line of the reader's own code in a traceback, or "" if there is none."""
     own = [
         f for f in frames if f.line and "site-packages" not in f.filename and PACKAGE not in Path(f.filename).parents
     ]
@@ -47,12 +47,15 @@ def at_own_line(frames: traceback.StackSummary) -> str:
 
 
 def raised(error: BaseException) -> str:
-    """An error, with the reader's own line that led to it."""
+    """Describe an error, with the line of the reader's own code that led to it."""
     return f"{type(error).__name__}: {error!s:.400}" + at_own_line(traceback.extract_tb(error.__traceback__))
 
 
 def attempt(answer: Callable[..., Any], described: str, *arguments: Any, returns: bool = True) -> Any:
-    """Call the reader's function. `described` says with what, for the message."""
+    """Call the reader's function, and turn its errors into `Wrong` or `Unsolved`.
+
+    `described` puts the arguments into words, for the message.
+    """
     if not callable(answer):
         raise Wrong(f"The answer should be a function, not {answer!r:.40}. Pass it without calling it.")
     try:
@@ -69,7 +72,7 @@ def attempt(answer: Callable[..., Any], described: str, *arguments: Any, returns
 
 
 def prediction(right: float, hint: str, slips: dict[float, str], tolerance: float = 0.02) -> Exercise:
-    """An exercise whose answer is a number. `slips` explains the likely wrong ones."""
+    """Make an exercise whose answer is a number. `slips` maps likely wrong answers to their explanations."""
 
     def exercise(answer: Any) -> None:
         if not isinstance(answer, numbers.Real) or isinstance(answer, bool) or math.isnan(answer):
@@ -85,11 +88,11 @@ def prediction(right: float, hint: str, slips: dict[float, str], tolerance: floa
 
 
 def count(right: float, hint: str, slips: dict[float, str]) -> Exercise:
-    """The same for an exact answer. The tolerance is only for arithmetic in floats."""
+    """Make an exercise whose answer is an exact number. The tolerance only allows for rounding in floats."""
     return prediction(right, hint, slips, tolerance=1e-12)
 
 
 @functools.cache
 def tiny_model() -> Model:
-    """Answers are tried on a small random model, which takes milliseconds."""
+    """Return the small random model on which answers are tried. A step of it takes milliseconds."""
     return load("synth:tiny", "f32")

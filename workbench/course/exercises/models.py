@@ -38,7 +38,7 @@ def read_shapes(answer: Any) -> None:
 
 
 def _blocks(keys: Any, values: Any, size: int) -> Iterator[tuple[Any, Any]]:
-    """Fresh copies, so that it shows if the answer keeps them."""
+    """Yield the keys and values in blocks. Each block is a copy, so a weak reference shows if the answer keeps it."""
     given: list[Any] = []
     for first in range(0, len(keys), size):
         if sum(block() is not None for block in given) > 4:

@@ -37,9 +37,9 @@ def _call_at_start(text: str) -> ast.expr | None:
 
 
 def _checkers(source: str) -> Iterator[tuple[Any, ast.expr, slice]]:
-    """The name, the checker and the checker's place in each call of `exercise`.
+    """For each call of `exercise` in a cell, yield the exercise's name, the checker, and the checker's place.
 
-    Each call is parsed alone, since the cell around it may have magics.
+    Each call is parsed alone, because the cell around it may contain magics.
     """
 
     def place(start: int, line: Any, column: Any) -> int:  # ast counts columns in bytes
@@ -68,7 +68,7 @@ def with_numbers_hidden(source: str) -> str:
 
 
 def with_readable_checkers(source: str) -> set[str]:
-    """The exercises that `source` adds with a checker that is not encoded."""
+    """Return the names of the exercises that `source` adds with a checker that is not encoded."""
     return {name for name, checker, _ in _checkers(source) if not str(getattr(checker, "value", "")).startswith(HIDDEN)}
 
 

@@ -22,7 +22,10 @@ NEEDS_KEY = "It is no exercise of the course. Name the teacher's notebook, with 
 
 
 class Recorder:
-    """Judges for `check`, with the course's checkers and the key's, whatever checkers the hand-in adds itself."""
+    """Takes over the judging for `check`, and writes each verdict to the journal.
+
+    It uses only the course's checkers and the key's. A checker that the hand-in adds itself is ignored.
+    """
 
     def __init__(self, journal: str, home: str) -> None:
         self._journal = journal

@@ -61,9 +61,9 @@ def read_keys(paths: Sequence[Path]) -> list[Key]:
 
 
 def _expected(path: Path, cells: Sequence[Cell], keys: Sequence[Key]) -> list[str]:
-    """All the exercises of the notebook that this one came from, so that deleting one does not hide it.
+    """Return all exercises of the notebook that a hand-in was copied from, so that deleting one does not hide it.
 
-    That notebook is a key or else a lesson. The exercises that `cells` check tell which, or else the file's name does.
+    The original is a key or a lesson. It is recognised by the exercises that `cells` check, or else by the file's name.
     """
     checked = exercises_in(cells)
     lessons = {stem: exercises_in(own) for stem, own in lesson_cells().items()}
@@ -100,14 +100,17 @@ class Marking:
         self._key_programs = {key.path: self._key_program(key) for key in keys if key.added}
 
     def _program(self, path: Path, cells: Sequence[Cell], folders: set[Path]) -> Program:
-        """The `folders` of other students stay out of the copy. So do the other notebooks, unless a cell names one."""
+        """Choose the cells to run, and the files to copy for them.
+
+        The copy leaves out `folders`, which belong to other students, and any other hand-in that no cell names.
+        """
         code = "\n".join(cell.code for cell in cells)
         others = folders | {notebook for notebook in self._notebooks if notebook.stem not in code}
         is_teachers = any(path == key.path for key in self._keys)
         return Program(to_run(cells, self._measurements), folder_of(path, others, may_link=is_teachers))
 
     def _key_program(self, key: Key) -> Program:
-        """A checker may use a helper from a later cell, if that comes before the key's own check."""
+        """Choose the key's cells to run: up to its last check, because a checker may use a later cell's helper."""
         checks_all = set(key.added) <= set(exercises_in(key.cells))
         of_class = {folder for path in self._notebooks for folder in path.parents}
         return self._program(key.path, up_to_last_check(key.cells) if checks_all else key.cells, of_class)
@@ -129,7 +132,7 @@ class Marking:
         return verdicts
 
     def mark(self, path: Path) -> list[Mark]:
-        """A mark for each exercise."""
+        """Return a mark for each exercise of one hand-in."""
         try:
             cells = code_cells(path)
         except WorkbenchError as error:
@@ -149,7 +152,10 @@ class Marking:
 
 
 def gradebook(marks: Sequence[Mark], by_folder: bool = False, keys: Sequence[Key] = ()) -> list[dict[str, object]]:
-    """A line for each student, who is a notebook or the folder that holds it. A folder is marked out of all keys."""
+    """Return a line for each student: a notebook, or with `by_folder` the folder that holds it.
+
+    A folder is marked out of the exercises of all keys.
+    """
     students: dict[str, list[Mark]] = {}
     for own in marks:
         students.setdefault(str(Path(own.notebook).parent) if by_folder else own.notebook, []).append(own)

@@ -1,8 +1,8 @@
-"""Which cells of a notebook marking runs.
+"""Decide which cells of a hand-in are run for marking.
 
-Marking stands for Restart and Run All, so it runs cells whole and in order. To save minutes, it leaves out the cells
-that the course or the teacher tagged `measurement` or `picture`. It does so only while they are unedited, and only
-where no other cell could notice. In any doubt they run, which costs time and never a mark.
+Marking should give the verdict of Restart and Run All, so it runs cells whole and in order. To save minutes, it skips
+the cells that the course or the teacher tagged `measurement` or `picture`. It skips such a cell only if it is unedited,
+and if no other cell depends on it. In any doubt the cell runs, which costs time but never changes a mark.
 """
 
 import ast
@@ -54,12 +54,12 @@ class Cell:
         return re.sub(r"(?m)^[ \t]*#.*", "", self.source)
 
     def names_given_to(self, function: str) -> list[str]:
-        """The exercise in each call of `check` or `exercise`, also if the cell has a syntax error."""
+        """Return the exercise's name in each call of `check` or `exercise`. This works despite a syntax error."""
         return re.findall(rf"""\b{function}\(\s*(?:(?:\w+\s*=[^\n]*?,\s*)?name\s*=\s*)?["'](\w+)["']""", self.code)
 
 
 def code_cells(path: Path) -> list[Cell]:
-    """Read without nbformat, which refuses a whole notebook for a flaw in its saved outputs."""
+    """Read a notebook's code cells. nbformat is not used, because it refuses a notebook for a flaw in its outputs."""
     text = read_text(str(path))
     try:
         cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
@@ -81,7 +81,7 @@ def salvaged_cells(path: Path) -> list[Cell]:
 
 
 def exercises_in(cells: Iterable[Cell], function: str = "check") -> list[str]:
-    """The exercises that the cells check, or with "exercise" those that they add."""
+    """Return the exercises that the cells check. With `function="exercise"`, return those that they add."""
     return list(dict.fromkeys(name for cell in cells for name in cell.names_given_to(function)))
 
 
@@ -120,7 +120,10 @@ def _sets_exercise(cell: Cell) -> bool:
 
 
 def up_to_last_check(cells: Sequence[Cell]) -> Sequence[Cell]:
-    """No cell after the last `check` can change a verdict. If `check` is called in a roundabout way, any cell can."""
+    """Drop the cells after the last `check`, which cannot change a verdict.
+
+    If `check` is called indirectly, such as through an alias, any cell might call it, so all cells stay.
+    """
     lines = (line for cell in cells if not is_from_course(cell) for line in cell.code.splitlines())
     if any(re.search(r"\bcheck\s*(\(|$)|\bcheck as\b|%run\b", line) and not PLAIN_CHECK.match(line) for line in lines):
         return cells
@@ -140,7 +143,7 @@ def _uses_in(code: CodeType, is_nested: bool = False) -> Iterator[tuple[Use, str
 
 
 def _uses(cell: Cell) -> list[tuple[Use, str]]:
-    """The global names in a cell, in the order of its code."""
+    """Return each read and write of a global name in a cell, in the order of its code."""
     try:
         with warnings.catch_warnings(action="ignore"):  # such as for `x is 4`
             python = TransformerManager().transform_cell(cell.source)
@@ -152,7 +155,7 @@ def _uses(cell: Cell) -> list[tuple[Use, str]]:
 
 
 def _never_changed(cells: Iterable[Cell]) -> set[str]:
-    """What a measurement uses without changing it: imported names, functions, classes and parameters."""
+    """Return the names that a measurement is assumed not to modify: imports, functions, classes and parameters."""
     names: set[str] = set()
     for cell in cells:
         imports = [Cell(0, line) for line in re.findall(r"(?m)^(?:import|from) .*", cell.code)]
@@ -163,18 +166,19 @@ def _never_changed(cells: Iterable[Cell]) -> set[str]:
 
 
 def _reached(names: set[str], through: dict[str, set[str]]) -> set[str]:
-    """The names, with those that the functions among them use, and so on."""
+    """Return the names, with the global names that the functions among them use, directly or indirectly."""
     more = names.union(*(through.get(name, ()) for name in names))
     return names if more == names else _reached(more, through)
 
 
 def to_run(cells: Sequence[Cell], may_leave_out: Collection[str], all_up_to: int = 0) -> list[Cell]:
-    """The cells without those measurements that nobody would miss. `may_leave_out` holds their fingerprints.
+    """Return the cells to run: all but the measurements that no other cell depends on.
 
-    Up to the cell with the number `all_up_to`, none is left out.
+    `may_leave_out` holds the fingerprints of the measurements. No cell up to the number `all_up_to` is left out.
 
-    If a cell reads a variable that a measurement before it sets, or could have changed, or the saved results, all
-    measurements up to there run. The course's own cells are known to need no such change.
+    A cell depends on an earlier measurement if it reads the saved results, or a variable that the measurement sets or
+    could have modified. Then all measurements up to that cell run. The course's own cells are known not to rely on such
+    modifications, so for them only the variables that a measurement sets count.
     """
     never_changed = _never_changed(cells)
     left_out: list[Cell] = []

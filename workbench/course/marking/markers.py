@@ -32,7 +32,7 @@ Ending = Literal["ended", "interrupted", "stuck", "crashed"]  # after the last t
 
 
 def _is_for_tools(folder: Path) -> bool:
-    """Such as .git, .ipynb_checkpoints or a virtual environment."""
+    """Say whether a folder belongs to a tool, as .git, .ipynb_checkpoints and virtual environments do."""
     return folder.name.startswith(".") or folder.name == "__pycache__" or os.path.exists(folder / "pyvenv.cfg")
 
 
@@ -60,9 +60,10 @@ class Folder:
 
 
 def folder_of(notebook: Path, others: Collection[Path], may_link: bool) -> Folder:
-    """A notebook's folder and all below it, without the files and folders `others` (absolute paths).
+    """List a notebook's folder and everything below it, except the files and folders `others` (absolute paths).
 
-    A cell can write through a link, so `may_link`, which links large files, is for the teacher's own notebook.
+    With `may_link`, large files will be linked and not copied. A cell can write through a link, so this is only for the
+    teacher's own notebook.
     """
     may_link = may_link and os.name == "posix"  # Windows lets only some users make links
     found = Folder(notebook.parent, [], [], [])
@@ -87,7 +88,7 @@ def folder_of(notebook: Path, others: Collection[Path], may_link: bool) -> Folde
 
 
 class Marker:
-    """Runs cells one after another. Nobody reads what they print, or types for them."""
+    """Runs cells in a kernel, one after another. Their output is discarded, and they get no standard input."""
 
     def __init__(self, manager: KernelManager, client: Any, scratch: Path) -> None:
         self._manager = manager
@@ -98,7 +99,7 @@ class Marker:
         self._journal.touch()
 
     def _wait(self, seconds: float) -> Ending | None:
-        """None if the cell is still running after `seconds`."""
+        """Wait for the running cell, and return how it ended. Return None if it is still running after `seconds`."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with suppress(queue.Empty):
@@ -137,7 +138,7 @@ class Marker:
         self._call("recorder.end_key()")
 
     def news(self) -> list[dict[str, str]]:
-        """The entries of the journal since the last call."""
+        """Return the entries that have been added to the journal since the last call."""
         with self._journal.open("rb") as journal:
             journal.seek(self._bytes_read)
             lines = [line for line in journal if line.endswith(b"\n")]
@@ -147,7 +148,7 @@ class Marker:
 
 @contextmanager
 def marker(folder: Folder) -> Iterator[Marker]:
-    """A fresh kernel in a copy of `folder`. However the block ends, both are gone afterwards."""
+    """Start a fresh kernel in a copy of `folder`. However the block ends, the kernel and the copy are removed."""
     with kernel_home() as home:
         scratch = home.resolve()
         folder.copy_to(scratch / "hand-in" / "files")

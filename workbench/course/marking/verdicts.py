@@ -56,7 +56,7 @@ class Outcome:
 
 
 class _Runs:
-    """A cell that takes the kernel with it is remembered, and the next kernel does without it."""
+    """Runs programs with time limits. It remembers a cell that killed the kernel, and skips it in the next kernel."""
 
     def __init__(self, timeout: float, measurements: Collection[str]) -> None:
         self._timeout = timeout
@@ -87,7 +87,7 @@ class _Runs:
         return outcome
 
     def run(self, kernel: Marker, program: Program, is_key: bool = False) -> list[Outcome] | None:
-        """None if a cell took the kernel with it, and there are cells left to run."""
+        """Return each cell's outcome, or None if a cell killed the kernel and the program needs a new one."""
         outcomes = []
         for cell in program.cells:
             place = (program.folder.path if is_key else None, cell)
@@ -103,13 +103,13 @@ class _Runs:
 
 
 def _causes(outcomes: Sequence[Outcome]) -> list[str]:
-    """The first error, from which others often follow, and the latest ones."""
+    """Describe the first error, which often causes the others, and the latest errors."""
     causes = [outcome.cause for outcome in outcomes if outcome.error]
     return causes[:1] + causes[1:][1 - MOST_CAUSES :]
 
 
 def _verdict(name: str, outcomes: Sequence[Outcome]) -> Verdict:
-    """The best of an exercise's checks counts, and the last among equals."""
+    """Return an exercise's verdict. Of several checks the best counts, and of equally good ones the last."""
     found = []
     for place, outcome in enumerate(outcomes):
         own = [(status, message) for exercise, status, message in outcome.verdicts if exercise == name]

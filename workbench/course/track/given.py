@@ -60,11 +60,11 @@ class Weights:
         return f"<weights: {', '.join(f'{name}={getattr(self.config, name)}' for name in sizes)}>"
 
     def matrices(self) -> list[Any]:
-        """All that are multiplied by."""
+        """Return every matrix that a step multiplies by. The output matrix comes last."""
         return [*(getattr(layer, name) for layer in self.layers for name in MATRICES), self.output]
 
     def with_matrices(self, change: Callable[[Any], Any]) -> "Weights":
-        """A copy in which each of them has gone through `change`."""
+        """Return a copy in which each matrix has been replaced by `change(matrix)`."""
         layers = [replace(layer, **{name: change(getattr(layer, name)) for name in MATRICES}) for layer in self.layers]
         return replace(self, layers=layers, output=change(self.output))
 
@@ -82,7 +82,10 @@ class Weights:
 
 
 def arrange(config: Config, read: Callable[[str], Array], frequencies: Array) -> Weights:
-    """`read` gives a tensor by its GGUF name. The arrays cannot be written to, so no slip can spoil them."""
+    """Collect a model's tensors as `Weights`. `read` returns a tensor by its GGUF name.
+
+    The arrays are read-only, so that a mistake in a reader's part cannot change the model.
+    """
 
     def tensor(name: str) -> Array:
         array = np.ascontiguousarray(read(f"{name}.weight"), np.float32)

@@ -36,7 +36,10 @@ def literal(value: Any) -> str:
 
 
 def _as_data(name: str, before: int, program: Sequence[Statement], namespace: Mapping[str, Any]) -> str | None:
-    """The literal for a name that the statement at `before` reads, if the notebook still holds that plain value."""
+    """Return the value of a name as a literal, for the statement at index `before` that reads it.
+
+    Returns None if the value is not plain data, was imported, or has been assigned again since that statement.
+    """
     writers = [place for place, statement in enumerate(program) if name in statement.writes]
     if name not in namespace or (writers and (writers[-1] >= before or isinstance(program[writers[-1]].node, IMPORTS))):
         return None
@@ -47,7 +50,7 @@ def _as_data(name: str, before: int, program: Sequence[Statement], namespace: Ma
 
 
 def _needed(program: Sequence[Statement], namespace: Mapping[str, Any]) -> tuple[list[Statement], dict[str, str]]:
-    """What the last statement needs: the statements, in order, and the literal for each name that holds data."""
+    """Return the statements that the last one depends on, in order, and a literal for each name that holds data."""
     chosen = {place for place, own in enumerate(program) if "*" in own.writes or own.text.startswith("from __future__")}
     data = {}
     seen = set()
@@ -75,7 +78,11 @@ def _needed(program: Sequence[Statement], namespace: Mapping[str, Any]) -> tuple
 
 
 def part_code(part: str, answer: Any, namespace: Mapping[str, Any]) -> str:
-    """`namespace` is the notebook's. Its `In` holds the cells that have run, of which the last is checking `answer`."""
+    """Return the text of a Python file that defines `answer` under the name `part`.
+
+    `namespace` holds the notebook's variables. Its `In` lists the cells that have run, and the last of those is the one
+    that is checking `answer`.
+    """
     names = [name for name, value in namespace.items() if value is answer and not name.startswith("_")]
     if not names:
         raise WorkbenchError("Give it a name in a cell, and pass that name to check.")

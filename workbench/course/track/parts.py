@@ -33,7 +33,7 @@ STAGE_OF = {part: stage for stage, parts in enumerate(STAGES.values(), 1) for pa
 
 @functools.cache
 def reference(part: str) -> Any:
-    """Imported when asked for, since one stage needs torch."""
+    """Return the reference solution of a part. Its module is imported only now, because stage 6 needs torch."""
     module = list(STAGES)[STAGE_OF[part] - 1]
     return getattr(importlib.import_module(f"{__package__}.solutions.{module}"), part)
 
@@ -59,7 +59,10 @@ class Parts:
         return [*super().__dir__(), *STAGE_OF]
 
     def matmul(self, x: Any, matrix: Any) -> Any:
-        """x (rows, inputs) by a matrix (outputs, inputs), which may be a tensor, or (integers, scales)."""
+        """Return x @ matrix.T, where x is (rows, inputs) and the matrix is (outputs, inputs).
+
+        The matrix may be a NumPy array, a tensor, or a quantised pair (integers, scales).
+        """
         if np.ndim(x) != 2:
             raise WorkbenchError(f"mine.matmul takes x of shape (rows, inputs), also for one row; not {np.shape(x)}.")
         shape = tuple(np.shape(matrix[0] if isinstance(matrix, tuple) else matrix))
@@ -77,10 +80,10 @@ class Parts:
         return x @ matrix.T
 
     def start(self, stage: int, folder: str | os.PathLike[str], use_reference: bool = False) -> HTML:
-        """Take up the earlier stages' work from `folder`, where this stage's will go too.
+        """Load the earlier stages' parts from `folder`. This stage's parts will be saved there too.
 
-        From here on NumPy uses one thread. Its threads spin while they wait, which makes a step many times slower
-        if another program holds a core, and slows whichever arm is timed next.
+        From here on NumPy uses one thread. Its threads spin while they wait, which makes a step many times slower if
+        another program holds a core, and slows whichever arm is timed next.
         """
         stage = whole_number("stage", stage, 1, len(STAGES))
         use_reference = truth_value("use_reference", use_reference)
@@ -97,12 +100,15 @@ class Parts:
         return views.notice(" ".join([*lines, f"Each part that passes is saved in {folder}."]))
 
     def whose(self, *stages: int) -> str:
-        """ "yours", "reference" or "partly yours", for a chart's labels."""
+        """Say whose code these stages run, for a chart's labels: "yours", "reference" or "partly yours"."""
         own = [part in self._own for part, stage in STAGE_OF.items() if stage in stages]
         return "reference" if not any(own) else "yours" if all(own) else "partly yours"
 
     def adopt(self, part: str, answer: Any, has_passed: bool, judge: saving.Judge) -> str:
-        """After a check. Returns what the reader should know of it."""
+        """Use and save an answer that has passed its check, or go back to the reference if it has not.
+
+        Returns a sentence for the reader about saving, or "".
+        """
         self._own.pop(part, None)
         if not has_passed:
             return ""
@@ -114,7 +120,10 @@ class Parts:
 
     @contextlib.contextmanager
     def replaced(self, parts: Mapping[str, Any]) -> Iterator[list[tuple[Any, int]]]:
-        """For a check: the reference, but for `parts`. Gives the (matrix, rows) of each `matmul` meanwhile."""
+        """During a check, use the reference for every part except those in `parts`.
+
+        Yields a list that collects the (matrix, number of rows) of each call of `matmul` in the block.
+        """
         before = (self._own, self._products)
         self._own = dict(parts)
         self._products = []

@@ -26,7 +26,11 @@ def _with_heading(code: str) -> str:
 
 
 def _objection_when_alone(part: str, text: str, judge: Judge) -> str:
-    """The cells that have run include those that failed halfway, so their code may not be what was checked."""
+    """Check the file's text without the notebook. Return why it fails, or "" if it passes.
+
+    The text is copied from all cells that have run, including those that failed halfway. So it may differ from the code
+    that `check` has just judged.
+    """
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         write_text(path := Path(scratch, f"{part}.py"), text)
         try:
@@ -37,7 +41,7 @@ def _objection_when_alone(part: str, text: str, judge: Judge) -> str:
 
 
 def save(folder: Path, part: str, answer: Any, judge: Judge) -> Path:
-    """A file that was edited by hand, or that `check` did not write, goes to `earlier/` first."""
+    """Write a part to `folder`. An old file that was edited by hand, or not written by `check`, moves to `earlier/`."""
     path = folder / f"{part}.py"
     text = _with_heading(part_code(part, answer, shell.user_ns if (shell := get_ipython()) else {}))
     if _text_of(path) != text and (objection := _objection_when_alone(part, text, judge)):

@@ -102,7 +102,7 @@ def _changed_by_helpers(statement: Statement, latest: dict[str, Statement]) -> I
 
 
 def statements(cells: Iterable[str]) -> list[Statement]:
-    """Those of all cells, in order. A cell that is no Python has none."""
+    """Return the top-level statements of all cells, in order. A cell that is not valid Python is skipped."""
     found = []
     latest: dict[str, Statement] = {}  # the one that last bound each name
     for cell, python in enumerate(map(python_or_nothing, cells)):

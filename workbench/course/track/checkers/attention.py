@@ -85,13 +85,17 @@ def _projections() -> Iterator[Case]:
 
 
 def prompts() -> Iterator[Case]:
-    """The last answer has the tokens 0, 1 and 2 before its end. In real vocabularies, those often end a text."""
+    """Yield the cases for generation.
+
+    The last case generates the tokens 0, 1 and 2 before its end. In real vocabularies those often end a text, so this
+    catches an answer that stops at them.
+    """
     for length, count, seed in [(1, 1, 0), (2, 3, 0), (7, 6, 0), (11, 9, 9)]:
         yield {"weights": tiny_weights(), "prompt": some_tokens(length, seed), "count": count}
 
 
 def _scored(weigh: Function) -> Function:
-    """`weigh(q·k, the root of the size, visible)` gives the shares."""
+    """Make a variant of `attend_head` whose attention weights are `weigh(q·k, √head_size, visible)`."""
     return lambda q, k, v, visible: weigh(q @ k.T, q.shape[-1] ** 0.5, visible) @ v
 
 

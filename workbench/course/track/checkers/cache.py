@@ -28,7 +28,7 @@ CACHE_PLAYS = [(5, [1]), (5, [1, 1]), (7, [3, 4]), (9, [2, 1, 5]), (1, [1, 1]), 
 
 
 def filled(tokens: list[int]) -> Any:
-    """NaN stands for whatever an earlier text has left in the other cells."""
+    """Return a cache that holds `tokens`. Its other cells hold NaN, which exposes an answer that reads them."""
     cache = reference("KVCache")(CONFIG, 16)
     cache.keys[:] = np.nan
     cache.values[:] = np.nan
@@ -88,7 +88,7 @@ def _use_cache(kind: Any, context: int, rows_of_each_step: list[int]) -> Facts:
 
 
 def no_more_work(got: Trial, expected: Trial) -> str:
-    """Counts rows multiplied, and readings of the weights."""
+    """Say if the answer multiplied more rows, or read the weights more often, than the reference. Else return ""."""
     if sum(got.steps) > sum(expected.steps):
         return (
             f"{sum(got.steps)} rows went through the layers, where {sum(expected.steps)} would do. "

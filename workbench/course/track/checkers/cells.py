@@ -31,7 +31,10 @@ POSITION_OF_CELL = "The position of a cell is pool.positions[cell]."
 
 
 def _pool(*texts: list[int], size: int = 8, shared: int = 0) -> Pool:
-    """Sequence s has the positions texts[s]. All share the first `shared` cells, and the cells lie in no order."""
+    """Make a pool in which sequence s has the positions texts[s].
+
+    All sequences share their first `shared` cells, and the cells lie in random order.
+    """
     pool = Pool(CONFIG, size)
     pool.free = np.random.default_rng(size).permutation(size).tolist()
     for seq, positions in enumerate(texts):
@@ -59,7 +62,7 @@ def _used_pool(random: np.random.Generator) -> Pool:
 
 
 def _used_pools() -> Iterator[tuple[Pool, int, list[int]]]:
-    """Each comes with one of its sequences, and two positions in rising order."""
+    """Yield random pools, each with one of its sequences and two positions in rising order."""
     for random in draws(12):
         with mine.replaced({}):
             pool = _used_pool(random)
@@ -79,7 +82,7 @@ def _aliases(items: Collection[Any]) -> int:
 
 
 def check_form(pool: Pool) -> None:
-    """An answer may have put anything into the pool."""
+    """Raise `Wrong` unless the pool's attributes still have their types. An answer may have put anything there."""
 
     def is_list(value: Any, kind: type, length: int | None = None) -> bool:
         has_length = isinstance(value, list) and length in (None, len(value))
@@ -120,7 +123,7 @@ def _state(pool: Pool) -> Facts:
 
 
 def _counting(function: Function, pool: Pool, *arguments: Any) -> Any:
-    """Notes on the pool how many of its cells' notes the call has read."""
+    """Call the function, and store in `pool.visits` how many positions, tokens and owners it has read."""
     result = function(pool, *arguments)
     vars(pool)["visits"] = sum(getattr(notes, "reads", 0) for notes in (pool.positions, pool.tokens, pool.owners))
     return result
@@ -186,7 +189,7 @@ def _removals() -> Iterator[Case]:
 
 
 def empty_pool(size: int) -> Pool:
-    """NaN stands for whatever earlier texts have left in free cells."""
+    """Return an empty pool whose keys and values are NaN, which exposes an answer that reads a free cell."""
     pool = _pool(size=size)
     pool.keys[:] = np.nan
     pool.values[:] = np.nan
@@ -213,7 +216,7 @@ def _steps() -> Iterator[Case]:
 
 
 def _step_facts(result: Any, case: Case) -> Facts:
-    """Which free cell a row gets is the answer's own affair."""
+    """Describe the pool after a step by sequence and not by cell, because the answer may take any free cell."""
     pool = case["pool"]
     check_form(pool)
     facts = {"the number of free cells": len(pool.free), RESULT: result}

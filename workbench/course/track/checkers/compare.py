@@ -1,4 +1,8 @@
-"""Run an answer and an oracle on the same inputs, smallest first, and say where they first differ."""
+"""Run an answer and an oracle on the same inputs, smallest first, and say where they first differ.
+
+The oracle is usually the reference solution. A *slip* is a function that makes a well-known mistake. If the answer
+behaves like a slip on every input, the message names that mistake.
+"""
 
 import dis
 import inspect
@@ -38,7 +42,7 @@ class Trial:
 
     @property
     def steps(self) -> list[int]:
-        """The rows of each trip through the layers."""
+        """The number of rows in each forward pass."""
         matrices = self.case["weights"].matrices()[:-1]
         return max(map(self.rows_by, matrices), key=lambda steps: (sum(steps), len(steps)))
 
@@ -48,7 +52,7 @@ class Trial:
 
 
 def with_parts(part: str, **replacements: Function) -> Function:
-    """A slip: the reference's `part`, on top of wrong earlier ones."""
+    """Make a slip that runs the reference's `part` with wrong versions of some earlier parts."""
 
     def slip(*arguments: Any) -> Any:
         with mine.replaced(replacements):
@@ -58,7 +62,7 @@ def with_parts(part: str, **replacements: Function) -> Function:
 
 
 def _notebooks_model(answer: Any) -> str:
-    """A function that reads the notebook's model in place of its argument is right for that model only."""
+    """Return a warning if the answer reads the notebook's global model in place of its argument, or else ""."""
     code = dis.get_instructions(answer) if inspect.isfunction(answer) else []
     for name in (instruction.argval for instruction in code if instruction.opname == "LOAD_GLOBAL"):
         if isinstance(answer.__globals__.get(name), Weights | Layer | Config):
@@ -67,7 +71,7 @@ def _notebooks_model(answer: Any) -> str:
 
 
 def _why_it_raised(part: str, answer: Any, error: Exception) -> str:
-    """Raises `Unsolved` if the part's own blank still stands."""
+    """Explain an error from the answer. Raise `Unsolved` if it comes from the exercise's untouched blank."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     name = frame.f_code.co_qualname.partition(".")[0]
     if isinstance(error, NotImplementedError) and home_of(frame.f_code.co_filename) == "reader":  # torch raises it too
@@ -150,7 +154,7 @@ class Checker:
         return found and f"the result is right, but {found}"
 
     def _slip(self, answer: Function) -> str:
-        """What to say of the known slip that gives what the answer gives, on every input."""
+        """Return the explanation of the slip that gives the same results as the answer on every input, or ""."""
 
         def trials(function: Function, cases: Iterable[Case]) -> list[Trial | None]:
             found: list[Trial | None] = []

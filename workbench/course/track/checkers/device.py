@@ -30,7 +30,7 @@ def _torch_weights() -> Weights:
 
 
 def _in_numpy(function: Function) -> Function:
-    """Marks an oracle or a slip, which gets the arrays as they are."""
+    """Mark an oracle or a slip as NumPy code, so that its arguments are not converted to tensors."""
     marked = functools.partial(function)
     marked.in_numpy = True  # type: ignore[attr-defined]
     return marked
@@ -136,7 +136,7 @@ class TorchChecker(Checker):
 
 
 def _like_numpy(checker: Checker) -> Checker:
-    """The same cases and slips as the part has in NumPy."""
+    """Make the checker of a torch part from the cases and slips of its NumPy counterpart."""
     slips = {reason: _in_numpy(slip) for reason, slip in checker.slips.items()}
     oracle = _in_numpy(lambda *arguments: reference(checker.part)(*arguments))
     return TorchChecker(

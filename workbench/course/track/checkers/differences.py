@@ -30,7 +30,7 @@ def described(case: dict[str, Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """With Python's ints in place of NumPy's, which serve as well."""
+    """Replace NumPy's integers with Python's throughout a value. An answer may use either."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     for kind in (list, tuple, set):
@@ -40,7 +40,7 @@ def _plain(value: Any) -> Any:
 
 
 def _same(got: Any, expected: Any) -> bool:
-    """`==` would take 3.0, or an array or a tensor that holds 3, for the int 3."""
+    """Compare both type and value. `==` alone would accept 3.0, or an array that holds 3, for the int 3."""
     if type(got) is not type(expected):
         return False
     if isinstance(expected, dict):
@@ -67,7 +67,7 @@ def _plain_difference(name: str, got: Any, expected: Any) -> str:
 
 
 def difference(name: str, got: Any, expected: Any, axes: tuple[str, ...] = ()) -> str:
-    """The first place where two values differ, or nothing."""
+    """Describe the first place where two values differ. Return "" if they agree."""
     if got is None and expected is not None:
         return f"{name} is None." + (" Is a `return` missing?" if name == RESULT else "")
     if not isinstance(expected, np.ndarray):

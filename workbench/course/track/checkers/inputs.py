@@ -15,7 +15,7 @@ CONFIG = Config(
 
 
 def values(*shape: int, seed: int = 0) -> Array:
-    """With one decimal, so that what is printed is exact."""
+    """Return seeded random numbers, rounded to one decimal so that a message can print them exactly."""
     return np.random.default_rng([seed, *shape]).normal(0, 1, shape).round(1).astype(np.float32)
 
 
@@ -24,7 +24,7 @@ def some_tokens(count: int, seed: int = 0) -> list[int]:
 
 
 def draws(count: int) -> Iterator[np.random.Generator]:
-    """A generator for each of `count` random cases. They follow the written ones, to catch unforeseen slips."""
+    """Yield a random generator for each of `count` cases. Random cases catch mistakes that the written ones miss."""
     return map(np.random.default_rng, range(count))
 
 

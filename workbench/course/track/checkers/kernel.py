@@ -29,7 +29,7 @@ MOST_LOADS = 0.8  # for each multiply-add of a tiled kernel
 
 
 def _fetches(log: Log) -> int:
-    """Rows of w that come from memory, if the cache keeps the most recently used."""
+    """Count the rows of w that must come from memory, if the CPU's cache keeps the most recently used rows."""
     cached: list[int] = []
     fetched = 0
     for row in (access.row for access in log.reads if access.array == "w"):

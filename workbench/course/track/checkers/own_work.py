@@ -24,7 +24,7 @@ LIBRARIES = [PACKAGE, *(Path(sysconfig.get_path(name)).resolve() for name in ("s
 
 @functools.cache
 def home_of(file: str) -> str:
-    """Whose code this is: "solutions", "engine", "library" or "reader"."""
+    """Say whose code a file is: "solutions", "engine", "library" or "reader"."""
     parents = Path(file).resolve().parents
     homes = {"solutions": [SOLUTIONS], "engine": ENGINE, "library": LIBRARIES}
     return next((home for home, folders in homes.items() if any(folder in parents for folder in folders)), "reader")
@@ -41,7 +41,10 @@ def _objection(part: str, code: Any) -> str:
 
 
 def refuse_if_borrowed(part: str, function: Any) -> None:
-    """For compiled functions, whose calls cannot be watched."""
+    """Raise `Wrong` if a function is the engine's or the reference's.
+
+    This is for compiled code, which cannot be traced.
+    """
     if inspect.isfunction(function) and (objection := _objection(part, function.__code__)):
         raise Wrong(objection)
 

@@ -47,7 +47,7 @@ def _gated(combine: Function) -> Function:
 
 
 def _stacked(layer_step: Function) -> Function:
-    """`layer_step(x, normed x, the feed-forward part)` gives the next x."""
+    """Make a variant of the forward pass in which the next x is `layer_step(x, normed x, feed-forward function)`."""
 
     def forward(weights: Weights, tokens: list[int]) -> Array:
         x = mine.embed(weights, tokens)

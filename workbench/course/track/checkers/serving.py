@@ -99,7 +99,7 @@ def _handing_out(order: Function) -> Function:
 
 
 def _planned_steps() -> Iterator[Case]:
-    """Each is a list of steps, of which the last is the answer's: (request, rows)."""
+    """Yield the cases for `run_plan`. Each has some steps of (request, rows), and the answer runs the last one."""
     for lengths, steps in [
         ([2], [[(0, 2)]]),
         ([3], [[(0, 2)]]),

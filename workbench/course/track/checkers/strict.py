@@ -1,4 +1,7 @@
-"""The earlier parts, as a checked part meets them. They accept only what the reader's own are sure to accept."""
+"""Versions of the earlier parts that check their arguments strictly, for the part under test to call.
+
+They accept only what the reader's own earlier parts are sure to accept, so a part that passes also works with those.
+"""
 
 import functools
 import inspect
@@ -67,7 +70,10 @@ _signature = functools.cache(inspect.signature)
 
 
 class EarlierParts:
-    """For one call of a checked part. `clue` is what they saw that would explain a wrong result."""
+    """The earlier parts, for one call of the part under test.
+
+    If they receive something that would explain a wrong result, they put a sentence about it in `clue`.
+    """
 
     def __init__(self) -> None:
         self.parts = {part: functools.partial(self._call, part) for part in RULES}
