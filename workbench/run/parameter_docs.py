@@ -10,8 +10,19 @@ from workbench.run.notebook_parameters import defaults, parameter_cells
 
 HEAD = """# Lesson parameters
 
-Made from the notebooks by `python -m workbench.run.parameter_docs`. Set one with `workbench run -p NAME VALUE`, or with
-`papermill notebooks/LESSON.ipynb out.ipynb -p NAME VALUE` from any folder. A name means the same in every lesson.
+Every lesson has a cell tagged `parameters`. To change a value, edit that cell and run all cells from there on, or set
+the value on the command line:
+
+- `workbench run LESSON -p NAME VALUE` runs a lesson and writes its report.
+- `papermill notebooks/LESSON.ipynb out.ipynb -p NAME VALUE` runs it with plain papermill, from any folder.
+
+A name has the same meaning in every lesson that takes it. The first table lists the parameters that all lessons take.
+Each later table lists a lesson's other parameters, and any common one whose default differs there.
+
+A quick run or a slow machine may use smaller sizes than these defaults, but never shrinks a size that you set with
+`-p`. See [choosing sizes](lab.md#choosing-sizes).
+
+This page is generated from the notebooks by `python -m workbench.run.parameter_docs`.
 """
 
 
