@@ -17,9 +17,9 @@ from workbench.backends.torch import backend, plain
 from workbench.backends.torch.fused import paged, quantised, rowwise
 from workbench.backends.torch.inputs import Lists
 from workbench.backends.torch.kernels import triton_kernels
-from workbench.backends.torch.kv import empty_cache
 from workbench.backends.torch.matrices import pack, quantised_factors
 from workbench.backends.torch.selfcheck import Checks, checked
+from workbench.backends.torch.store import empty_cache
 from workbench.bench import gpu_agreement
 from workbench.errors import FallbackWarning
 from workbench.model.formats import WEIGHT_FORMATS, Type
@@ -72,7 +72,7 @@ def test_add_norm_and_gate_match_the_reference(width):
 def test_a_large_value_saturates_and_nan_stays():
     gates = torch.tensor([[1e4, 1e4, 1.0, 1e4, -1e4, torch.nan]])
     np.testing.assert_array_equal(rowwise.gate(gates, torch.float16), [[65504, -65504, np.nan]])
-    kv = empty_cache(SMALL, (2,), "q8_0", CPU)
+    kv = empty_cache(SMALL.groups[0], (2,), "q8_0", CPU)
     qkv = randn(1, 6, 24)
     qkv[0, 5, 3] = torch.nan
     rowwise.rope_store(qkv, None, 0, torch.ones(1, 1, 12, dtype=torch.cfloat), kv, torch.tensor([1]), torch.float16)
@@ -82,7 +82,7 @@ def test_a_large_value_saturates_and_nan_stays():
 def attention_case(heads, kv_heads, size, kv_type, depth):
     """(arguments of `attend`, K and V as float32). The cells that no list names hold NaN."""
     config = replace(SMALL, heads=heads, kv_heads=kv_heads, head_size=size)
-    kv = empty_cache(config, (depth + 9,), kv_type, CPU)
+    kv = empty_cache(config.groups[0], (depth + 9,), kv_type, CPU)
     for array, values in zip(kv, plain.encoded(randn(*kv.cells.shape), kv), strict=False):
         array.copy_(values)
     order = torch.randperm(depth + 9, generator=torch.Generator().manual_seed(0))
@@ -183,4 +183,4 @@ def test_the_check_notices_a_loop_that_stops_after_one_turn():
     weights = gpu_agreement.random_model(config, Type.Q8_0).weights.map(partial(pack, device=CPU, dtype=torch.float16))
     down = [matrix for matrix in quantised_factors(weights) if matrix.weights.shape[1] == 2304]
     with pytest.warns(FallbackWarning, match="matvec"):
-        checked(replace(right, matvec=one_turn), Checks(config, CPU, torch.float16, "f16", 70), down)
+        checked(replace(right, matvec=one_turn), Checks(config, config.groups[0], CPU, torch.float16, "f16", 70), down)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 import triton
 
+from workbench.backends.protocol import Batch
 from workbench.backends.torch import backend
 from workbench.backends.torch.inputs import FEW_ROWS, Plan
-from workbench.cache.cells import Cells
+from workbench.cache.views import SequenceView, View
+from workbench.cache.windows import first_slots
 from workbench.engine.forward import forward
-from workbench.engine.step import Step, check, place
 from workbench.model.model import Model
 from workbench.model.tensors import Tensor, Type, from_floats
 from workbench.sources.gguf_writer import converted_matrices
@@ -63,20 +64,25 @@ def backend_for(config, kind=Type.F16, kv_type=None, context=20_000, checked=lam
         for patch in patches:
             stack.enter_context(patch)
         model = Model("meta", None, [], config, {t.name: t for t in converted_matrices(tensors, kind)}, None)
-        return backend.TorchBackend(model, model.ropes(context), context, 1, "meta", False, kv_type)
+        return backend.TorchBackend(
+            model, model.ropes(context), first_slots(config, context), 1, "meta", False, kv_type
+        )
 
 
 def run_step(on_meta, sequences, padded=True):
     """Each sequence is (cached tokens, new rows). Its last row wants a token."""
-    cells = Cells(on_meta.context)
-    rows = []
-    for seq, (depth, count) in enumerate(sequences):
-        if depth:
-            cells.append(seq, np.arange(depth), np.zeros(depth, int))
-        rows += [(0, depth + row, seq, row == count - 1) for row in range(count)]
-    batch = place(
-        check(Step(*zip(*rows, strict=True)), on_meta.config.vocab_size, cells), cells, on_meta.config.distinct_windows
-    )
+    ends = np.cumsum([count for _, count in sequences])
+
+    def view(depth, count, end, window):
+        starts = np.maximum(0, np.arange(depth, depth + count) - window + 1) if window else np.zeros(count, int)
+        past, new = np.zeros(depth - starts[0], np.int32), np.zeros(count, np.int32)
+        return SequenceView(np.arange(end - count, end), past, new, starts - starts[0], starts[0], None)
+
+    views = [
+        View.of([view(*sequence, end, group.window) for sequence, end in zip(sequences, ends, strict=True)])
+        for group in on_meta.config.groups
+    ]
+    batch = Batch(np.zeros(ends[-1], int), np.zeros(ends[-1], int), ends - 1, views)
     shape = Plan(batch, FEW_ROWS).shape
     shape = shape.padded() if padded else shape
     return on_meta.compute(forward, torch.empty(sum(shape.field_sizes), dtype=torch.int64, device=META), shape, True)

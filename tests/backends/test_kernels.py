@@ -7,6 +7,7 @@ from tests.support import MOST_THREADS
 from workbench.backends.numba.operations import NumbaOperations
 from workbench.backends.numba.packing import Packer
 from workbench.backends.protocol import Batch
+from workbench.cache.views import SequenceView, View
 from workbench.model.blocks import FIELDS, random_blocks
 from workbench.model.config import Config
 from workbench.model.formats import LOW_BIT, WEIGHT_FORMATS, WEIGHT_TYPES
@@ -20,16 +21,16 @@ QUANTISED = [name for name, weights in WEIGHT_FORMATS.items() if weights.integer
 def operations(rows, width=96, heads=2, kv_heads=1, head_size=16, kv_type="f16", threads=MOST_THREADS):
     config = Config(1, width, width, heads, kv_heads, head_size, vocab_size=1, context=rows)
     rope = Rope(0.9 ** np.arange(head_size // 2), np.ones(head_size // 2))
-    ops = NumbaOperations(config, [rope], rows, threads, kv_type)
+    ops = NumbaOperations(config, [rope], [rows], threads, kv_type)
     ops.begin(batch_of(np.arange(rows), rows))
     return ops
 
 
 def batch_of(rows, context):
-    cells = np.random.default_rng(0).permutation(context)
-    return Batch(
-        rows, rows, cells[rows], rows, cells.astype(np.int32), np.stack([0 * rows, rows + 1], axis=1), 0 * rows
-    )
+    """Consecutive rows of one sequence, whose slots are scattered."""
+    slots = np.random.default_rng(0).permutation(context).astype(np.int32)
+    sequence = SequenceView(np.arange(len(rows)), slots[: rows[0]], slots[rows], 0 * rows, 0, None)
+    return Batch(rows, rows, rows, [View.of([sequence])])
 
 
 def quantised(x, group):
@@ -135,7 +136,7 @@ def test_attention_over_an_8_bit_cache(heads, kv_heads, size):
     qkv = np.random.default_rng(0).standard_normal((rows, heads + 2 * kv_heads, size), np.float32)
     own = ops.from_numpy(qkv.reshape(rows, -1))
     ops.store_kv(0, own)
-    k, v = ops.kv.read(0, batch_of(np.arange(rows), rows).cells)
+    k, v = ops.read_kv(0, batch_of(np.arange(rows), rows).views[0].written)
     np.testing.assert_allclose(
         ops.to_numpy(ops.attend(0, own)), brute_force(qkv[:, :heads].astype(float), k, v), atol=1e-5
     )
@@ -179,5 +180,5 @@ def test_every_float16_is_read_and_written_exactly():
     values = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [1e9, -np.inf, np.nan]]).astype(np.float32)
     ops = operations(1, heads=1, head_size=len(values))
     ops.store_kv(0, ops.from_numpy(np.concatenate([np.zeros(2 * len(values)), values])[None]))
-    written = ops.kv.cells[1, 0, 0, 0]
+    written = ops.stores[0].cells[1, 0, 0, 0]
     assert np.array_equal(written, values.clip(-65504, 65504).astype(np.float16), equal_nan=True)

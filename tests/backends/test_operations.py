@@ -10,7 +10,6 @@ import pytest
 import workbench as wb
 from tests.conftest import ODD
 from tests.support import all_logits, random_model, rewrite, tokens
-from workbench.engine.step import check, place
 
 CONFIG = replace(ODD, architecture="qwen3", width=104)
 Q_WIDTH = CONFIG.heads * CONFIG.head_size
@@ -29,7 +28,7 @@ def an_input_outlives_its_uses(ops, layer, x):
     qkv = ops.matmul(first, layer.qkv)
     ops.matmul_add(x(Q_WIDTH), layer.attn_out, first)
     ops.matmul(x(CONFIG.width), layer.qkv)
-    ops.rope(1, ops.norm_heads(qkv, layer.qk_norm))
+    ops.rope(1, ops.norm_heads(1, qkv, layer.qk_norm))
     return ops.add(qkv, ops.matmul(first, layer.qkv))
 
 
@@ -44,7 +43,7 @@ CASES = {
     "norm": lambda ops, layer, x: ops.norm(x(CONFIG.width), layer.attn_norm),
     "matmul": lambda ops, layer, x: ops.matmul(x(CONFIG.width), layer.qkv),
     "add": lambda ops, layer, x: ops.add(x(CONFIG.width), x(CONFIG.width), 0.3),
-    "norm_heads": lambda ops, layer, x: ops.norm_heads(x(QKV_WIDTH), layer.qk_norm),
+    "norm_heads": lambda ops, layer, x: ops.norm_heads(1, x(QKV_WIDTH), layer.qk_norm),
     "rope": lambda ops, layer, x: ops.rope(1, x(QKV_WIDTH)),
     "store_kv and attend": stored_and_attended,
     "swiglu": lambda ops, layer, x: ops.swiglu(x(2 * CONFIG.ffn_width)),
@@ -76,7 +75,6 @@ def result(model, backend, case):
     engine = wb.Engine(model, backend, device="cpu")
     seqs = np.arange(ROWS) % 7 // 5
     step = wb.Step(tokens(ROWS), np.arange(ROWS) + 9000 * seqs, seqs, np.arange(ROWS) % 3 == 0)
-    batch = place(check(step, CONFIG.vocab_size, engine.cache), engine.cache)
     random = np.random.default_rng(0)
     found = []
 
@@ -86,7 +84,8 @@ def result(model, backend, case):
 
         found.append(ops.to_numpy(case(ops, weights, x)))
 
-    engine._backend.run(forward, batch, False)
+    with engine._wrapped(lambda _: forward):
+        engine.step(step)
     return found[0]
 
 

@@ -109,7 +109,7 @@ def test_an_interrupted_recording_is_not_kept(model, monkeypatch):
 def test_recordings_do_not_keep_an_engines_cache_alive(model):
     engine = wb.Engine(model)
     engine.decode(0)
-    store = weakref.ref(engine._backend.kv)
+    store = weakref.ref(engine._backend.stores[0])
     gc.disable()
     try:
         del engine

@@ -11,7 +11,7 @@ import torch
 import workbench as wb
 from tests.support import ROOT, python, run_cells
 from workbench import lab
-from workbench.backends.torch import backend, inputs, kv, sampling
+from workbench.backends.torch import backend, inputs, sampling, store
 from workbench.bench import gpu_agreement, gpu_check, gpu_stages
 from workbench.bench.gpu_stages import LeftOut, Stage
 from workbench.cli import main
@@ -260,8 +260,8 @@ def lose_a_cell(spans, cells, shares, blank_cell, write=inputs._write_lists):
     [
         ("32 sequences", inputs, "_write_lists", lose_a_cell),
         ("8-bit cache", inputs, "_write_lists", lose_a_cell),
-        ("sequence operations", kv.TorchKV, "rotate_keys", lambda *_: None),
-        ("8-bit cache", kv.TorchKV, "copy", lambda *_: None),
+        ("sequence operations", store.TorchStore, "rotate_keys", lambda *_: None),
+        ("8-bit cache", store.TorchStore, "copy", lambda *_: None),
         ("sampling", sampling, "_drawn", lambda logits, _: logits.argmax(dim=1)),
     ],
 )

@@ -71,7 +71,8 @@ def test_an_interrupt_waits_for_the_end_of_an_operation(monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     cells = wb.Cells(4)
     cells.add(0, 0, 10)
-    monkeypatch.setattr(cells, "turn_keys", lambda *_: signal.raise_signal(signal.SIGINT))
+    insert = cells._insert
+    monkeypatch.setattr(cells, "_insert", lambda *arguments: signal.raise_signal(signal.SIGINT) or insert(*arguments))
     with pytest.raises(KeyboardInterrupt):
         cells.seq_add(0, 0, -1, 2)
     assert cells.prev_tokens(0, 3, 2) == [-1, 10]

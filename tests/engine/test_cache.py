@@ -40,15 +40,13 @@ def at_positions(engine, ids, positions):
 def spoil_free_cells(engine):
     free = engine.cache.stack[: engine.cache.free].tolist()
     if (engine.backend, engine.kv_type) == ("torch", "q8_0"):
-        engine._backend.kv.scales[:, free] = np.nan
+        engine._backend.stores[0].scales[:, free] = np.nan
     elif engine.kv_type == "q8_0":
-        engine._backend.kv.scales[:, :, :, free] = np.nan
-    elif engine.backend == "numba":
-        engine._backend.kv.cells[:, :, :, free] = np.nan
-    elif engine.backend == "reference":
-        engine._backend.kv.cells[:, :, free] = np.nan
+        engine._backend.stores[0].scales[:, :, :, free] = np.nan
+    elif engine.backend != "torch":
+        engine._backend.stores[0].cells[:, :, :, free] = np.nan
     else:
-        engine._backend.kv.cells[:, free] = np.nan
+        engine._backend.stores[0].cells[:, free] = np.nan
 
 
 def test_fork_rewind_scatter_and_defrag_change_no_logit(make, model):

@@ -7,17 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from scipy.stats import chisquare
 
 import workbench as wb
 from tests.conftest import ODD
 from tests.support import random_model, rewrite, tokens
-from workbench.backends.torch.sampling import chosen_tokens
 from workbench.cli import main
-from workbench.engine import decoding
-from workbench.engine.drafting import next_logits
-from workbench.engine.speculation import accept_or_resample
+from workbench.engine import sampler, speculation
+from workbench.engine.speculation import accept_or_resample, draft_engine, next_logits
 
 PROMPT = tokens(9)
 
@@ -67,8 +64,9 @@ def chance_of_such_counts(engine, draft, trials):
         longer = {}
         for text, chance in exact.items():
             engine.reset()
-            for token, own in zip(*params.distribution(engine.prefill(PROMPT + list(text))), strict=True):
-                longer[*text, int(token)] = chance * own
+            probabilities = sampler.probabilities(engine.prefill(PROMPT + list(text)), params)
+            for token in np.flatnonzero(probabilities):
+                longer[*text, int(token)] = chance * probabilities[token]
         exact = longer
     texts = (generated(engine, PROMPT, 4, 0.6, seed=seed, draft=draft, guesses=1, **SAMPLING) for seed in range(trials))
     counts = Counter(tuple(own.tokens) for own in texts)
@@ -81,25 +79,25 @@ def test_the_drafted_distribution_is_the_plain_one(engine, draft):
     assert chance_of_such_counts(engine, None, 1000) > 0.01 and chance_of_such_counts(engine, draft, 2000) > 0.01
 
 
-def resample_from_p(p, q, guessed, random):
+def resample_from_p(p, q, guessed, coin, uniform):
     """The usual slip: it forgets to take q away."""
-    return guessed if random.random() * q[guessed] < p[guessed] else random.choice(len(p), p=p)
+    return guessed if coin * q[guessed] < p[guessed] else sampler.draw(p, uniform)
 
 
-def keep_whatever_is_possible(p, q, guessed, random):
-    return guessed if p[guessed] else random.choice(len(p), p=p)
+def keep_whatever_is_possible(p, q, guessed, coin, uniform):
+    return guessed if p[guessed] else sampler.draw(p, uniform)
 
 
 @pytest.mark.parametrize("rule", [resample_from_p, keep_whatever_is_possible])
 def test_a_wrong_rule_fails_that_test(engine, draft, monkeypatch, rule):
-    monkeypatch.setattr(decoding, "accept_or_resample", rule)
+    monkeypatch.setattr(speculation, "accept_or_resample", rule)
     assert chance_of_such_counts(engine, draft, 2000) < 1e-4
 
 
 def test_a_guess_is_kept_as_often_as_the_two_distributions_overlap():
     random = np.random.default_rng(0)
     p, q = np.array([0.5, 0.3, 0.2, 0]), np.array([0.1, 0.4, 0.2, 0.3])
-    kept = [accept_or_resample(p, q, guess, random) == guess for guess in random.choice(4, 5000, p=q)]
+    kept = [accept_or_resample(p, q, guess, *random.random(2)) == guess for guess in random.choice(4, 5000, p=q)]
     assert np.mean(kept) == pytest.approx(0.6, abs=0.02)
 
 
@@ -118,15 +116,6 @@ def test_in_a_scheduler_each_request_gets_what_it_gets_alone(model, draft, backe
     assert sum(right for request in requests[:2] for _, right in request.checks) > 0
     for request, own in zip(requests, settings, strict=True):
         assert request.tokens == generated(engine, request.prompt, 14, **own).tokens
-
-
-def test_the_host_draws_what_a_device_would():
-    random = np.random.default_rng(0)
-    for top_k, top_p, uniform in zip([0, 5] * 50, [1, 1, 0.7, 0.7] * 25, random.random(100), strict=True):
-        logits = random.normal(size=40).astype(np.float32)
-        params = wb.SamplingParams(1, 0.8, top_k, top_p)
-        draws = torch.tensor(params.draw(uniform, 40), dtype=torch.float64).view(torch.int64)
-        assert params.token_at(logits, uniform) == chosen_tokens(torch.tensor(logits)[None], draws).item()
 
 
 def test_tables_that_differ_only_in_padding_go_together(model, odd_file, tmp_path):
@@ -164,7 +153,7 @@ def test_the_command_takes_a_draft_model(odd_file, draft, capsys):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_the_draft_reads_a_shared_prefix_once_however_tight_the_cache(model, draft, monkeypatch, temperature):
     engine = wb.Engine(model, context=300 + 4 * 21)
-    drafter = engine.drafter(draft)
+    drafter = draft_engine(engine, draft)
     rows = []
     monkeypatch.setattr(drafter, "step", lambda step, run=drafter.step: rows.append(len(step.tokens)) or run(step))
     scheduler = wb.Scheduler(engine, share_prefixes=True)
@@ -177,22 +166,13 @@ def test_the_draft_reads_a_shared_prefix_once_however_tight_the_cache(model, dra
 def test_sequences_that_the_draft_cannot_hold_together_take_turns(model, draft):
     engine = wb.Engine(model, context=40)
     texts = {seq: tokens(30, seq) for seq in range(3)}
-    for seq, logits in next_logits(engine, engine.drafter(draft), texts).items():
+    for seq, logits in enumerate(next_logits(engine, draft_engine(engine, draft), texts)):
         assert np.array_equal(logits, wb.Engine(draft).prefill(texts[seq]))
-
-
-def test_turns_that_share_a_stream_of_random_numbers_get_other_ones(engine, draft):
-    random = np.random.default_rng(0)
-    turns = [wb.Generation(engine, PROMPT, wb.SamplingParams(12, 100.0, seed=0, draft=draft)) for _ in range(2)]
-    for turn in turns:
-        turn.random = random
-        list(turn)
-    assert np.abs(np.subtract(*(turn.tokens[1:8] for turn in turns))).mean() > 30
 
 
 def test_a_draft_that_was_replaced_is_freed(engine, draft):
     first = generated(engine, draft=wb.load(draft.path))
-    drafter = weakref.ref(engine.drafter(first.params.draft))
+    drafter = weakref.ref(draft_engine(engine, first.params.draft))
     generated(engine, draft=draft)
     gc.collect()
     assert drafter() is None

@@ -5,6 +5,7 @@ import pytest
 
 import workbench as wb
 from tests.support import rewrite, tokens
+from workbench.engine.sampler import sample
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
 
@@ -37,12 +38,14 @@ def test_sampling_follows_its_seed(engine):
         ({"temperature": 1, "top_p": 0.5}, [0, 4, 0, 3]),
         ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"temperature": 1, "min_p": 0.6}, [0, 4, 0, 3]),
+        ({"temperature": 0.5, "min_p": 0.6}, [0, 1, 0, 0]),
     ],
 )
 def test_draws_have_the_right_frequencies(options, weights):
     params = wb.SamplingParams(**options)
     random = np.random.default_rng(0)
-    shares = np.bincount([params.sample(LOGITS, random) for _ in range(3000)], minlength=4) / 3000
+    shares = np.bincount([sample(LOGITS, params, random.random()) for _ in range(3000)], minlength=4) / 3000
     assert np.array_equal(shares > 0, np.array(weights) > 0)
     assert np.abs(shares - np.array(weights) / sum(weights)).max() < 0.03
 
@@ -62,8 +65,8 @@ def test_a_nan_among_the_weights_is_an_error(model, odd_file, tmp_path, name, we
 )
 def test_reuse_computes_only_what_is_new(engine, model, monkeypatch, prompt, rows):
     generated(engine, tokens(20))
-    steps, step = [], engine.step
-    monkeypatch.setattr(engine, "step", lambda own: steps.append(own) or step(own))
+    steps, step = [], engine.prepare
+    monkeypatch.setattr(engine, "prepare", lambda own: steps.append(own) or step(own))
     fresh = wb.Engine(model)
     assert generated(engine, prompt, reuse=True) == generated(fresh, prompt)
     assert list(steps[0].positions) == list(range(len(prompt) - rows, len(prompt)))

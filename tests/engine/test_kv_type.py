@@ -30,7 +30,7 @@ def test_each_type_matches_the_reference_and_takes_the_bytes_that_it_claims(mode
     got = all_logits(engine, tokens(90))
     expected = all_logits(wb.Engine(model, "reference", kv_type=kv_type), tokens(90))
     assert np.abs(got - expected).max() < 2e-3 * np.ptp(expected)
-    store = engine.cache.kv
+    store = engine._backend.stores[0]
     assert store.cells.nbytes + store.scales.nbytes == 90 * model.config.kv_bytes_per_token(kv_type)
     assert engine.kv_type == engine.scratch_for(5).kv_type == kv_type
 
@@ -50,7 +50,7 @@ def test_nan_reaches_the_logits(model):
     engine = wb.Engine(model, kv_type="q8_0")
     engine.prefill(tokens(5))
     assert np.isnan(decode(*encode(np.full((1, 24), np.nan, np.float32), "q8_0"))).all()
-    engine.cache.kv.scales[0, 0, 0, engine.cache.of(0)[2]] = np.nan
+    engine._backend.stores[0].scales[0, 0, 0, engine.cache.of(0)[2]] = np.nan
     with pytest.raises(wb.WorkbenchError, match="NaN"):
         engine.decode(1, greedy=True)
 

@@ -85,7 +85,7 @@ def test_a_deep_step_makes_nothing_the_size_of_the_pool(asking):
     engine.decode(2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100_000 and len(engine._backend.ops.batch.visible) < 70 + 64
+    assert peak < 100_000 and len(engine._backend.ops.batch.views[0].visible) < 70 + 64
 
 
 def test_the_named_shape_fits_256k_cells_in_4_gb():

@@ -1,59 +1,107 @@
-"""The host's quick top_p, and the sampler on the device, against the plain distribution."""
+"""The sampler against transformers' logits processors, and its twin on the device against the sampler."""
+
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import workbench as wb
 from tests.support import tokens
 from workbench.backends.protocol import NON_FINITE
 from workbench.backends.torch.sampling import chosen_tokens
+from workbench.engine import sampler
+from workbench.engine.sequence import Sequence
 
 
-def released_sample(params, logits, random):
-    """What a seed has always given: NumPy's choice from the whole sorted distribution."""
-    candidates, probabilities = params.distribution(logits)
-    return int(candidates[0] if len(candidates) == 1 else random.choice(candidates, p=probabilities))
+def sequence_with(prompt, answer, **options):
+    sequence = Sequence(prompt, wb.SamplingParams(100, **options), model=None)
+    for token in answer:
+        sequence.append(token)
+    return sequence
 
 
-@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.9, 0.999999])
-@pytest.mark.parametrize("temperature", [1e-30, 0.3, 1.0, 50.0])
-@pytest.mark.parametrize("kind", ["spread", "ties", "flat"])
-def test_a_seed_gives_the_tokens_that_a_full_sort_gives(kind, temperature, top_p):
-    params = wb.SamplingParams(1, temperature, top_p=top_p)
-    ours, theirs, source = (np.random.default_rng(seed) for seed in (1, 1, 2))
-    for _ in range(25):
-        logits = 3 * source.standard_normal(3001, np.float32)
-        logits = {"spread": logits, "ties": logits.round(), "flat": 0 * logits}[kind]
-        assert params.sample(logits, ours) == released_sample(params, logits, theirs)
-    assert ours.random() == theirs.random()
+def test_all_options_together_give_transformers_distribution():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        logits = 3 * random.standard_normal(300, np.float32)
+        prompt, answer, drafted = (random.integers(300, size=size).tolist() for size in (30, 20, 3))
+        penalty, temperature, top_k, top_p, min_p = (
+            random.choice(values).item()
+            for values in ([1, 0.7, 1.8], [0.3, 1, 2.5], [0, 1, 12, 999], [1, 0.2, 0.9], [0, 0.02, 0.4])
+        )
+        theirs = [
+            transformers.RepetitionPenaltyLogitsProcessor(penalty),
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.TopKLogitsWarper(top_k or 300),
+            *[transformers.TopPLogitsWarper(top_p)] * (top_p < 1),
+            transformers.MinPLogitsWarper(min_p),
+        ]
+        scores = torch.tensor(logits)[None]
+        for processor in theirs:
+            scores = processor(torch.tensor([prompt + answer + drafted]), scores)
+        options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sequence = sequence_with(prompt, answer, repetition_penalty=penalty, **options)
+        ours = sampler.probabilities(sampler.processed(logits, sequence, drafted), sequence.params)
+        assert np.array_equal(ours > 0, scores[0].isfinite())
+        np.testing.assert_allclose(ours, scores[0].double().softmax(0), rtol=1e-4)
+
+
+def test_presence_and_frequency_count_the_answer_alone():
+    logits = np.linspace(-1, 1, 8, dtype=np.float32)
+    sequence = sequence_with([0, 1], [1, 2, 2], presence_penalty=0.5, frequency_penalty=0.25)
+    lowered = logits - sampler.processed(logits, sequence, [2, 3])
+    np.testing.assert_allclose(lowered, [0, 0.75, 1.25, 0.75, 0, 0, 0, 0], atol=1e-6)
+    assert sequence.answer_counts == Counter({1: 1, 2: 2})
+
+
+def test_among_equal_logits_the_lower_ids_are_kept():
+    logits = np.array([0, 1, 1, 1, 2], np.float32)
+    assert np.flatnonzero(sampler.probabilities(logits, wb.SamplingParams(1, 1e30, top_k=3))).tolist() == [1, 2, 4]
+
+
+def test_a_seed_gives_numpys_own_stream_and_each_purpose_another():
+    sequence = sequence_with([0], [], seed=7)
+    assert [sequence.uniform(ahead) for ahead in range(5)] == np.random.default_rng(7).random(5).tolist()
+    assert len({sequence.uniform(ahead, purpose) for ahead in range(5) for purpose in range(3)}) == 15
 
 
 def on_device(logits, params, uniforms):
-    draws = torch.tensor([params.draw(uniform, len(logits)) for uniform in uniforms], dtype=torch.float64)
-    return chosen_tokens(torch.from_numpy(logits).expand(len(draws), -1), draws.view(torch.int64)).numpy()
+    draws = torch.tensor([sampler.device_draw(params, len(logits), u) for u in uniforms], dtype=torch.float64)
+    return chosen_tokens(torch.from_numpy(logits).expand(len(draws), -1), draws.view(torch.int64)).tolist()
 
 
+@pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(0, 0, 1), (1e-30, 0, 1), (1, 0, 1), (0.6, 7, 1), (1.4, 0, 0.7), (1, 9, 0.5), (1, 10**6, 1), (1, 0, 1e-9)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [
+        (0, 0, 1, 0),
+        (1e-30, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.6, 7, 1, 0),
+        (1.4, 0, 0.7, 0),
+        (1, 9, 0.5, 0),
+        (1, 10**6, 1, 0),
+        (1, 0, 1e-9, 0),
+        (2, 0, 1, 0.2),
+        (2, 20, 0.9, 0.3),
+    ],
 )
-def test_the_device_draws_from_the_hosts_distribution(temperature, top_k, top_p):
+def test_the_device_draws_the_hosts_token(temperature, top_k, top_p, min_p, ties):
     logits = 2 * np.random.default_rng(0).standard_normal(60, np.float32)
-    params = wb.SamplingParams(1, temperature, top_k, top_p)
-    candidates, probabilities = params.distribution(logits)
-    drawn = on_device(logits, params, [*(np.arange(2000) / 2000), np.nextafter(1, 0)])
-    assert set(drawn) <= set(candidates)
-    np.testing.assert_allclose(np.bincount(drawn[:-1], minlength=60)[candidates] / 2000, probabilities, atol=1 / 2000)
+    logits = logits.round() if ties else logits
+    params = wb.SamplingParams(1, temperature, top_k, top_p, min_p=min_p)
+    uniforms = [0, *np.random.default_rng(1).random(300), 1 - 1e-12]
+    assert on_device(logits, params, uniforms) == [sampler.sample(logits, params, u) for u in uniforms]
 
 
 @pytest.mark.parametrize("spoiled", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_an_error_on_both(spoiled):
     logits = np.array([1, spoiled, 2], np.float32)
-    params = wb.SamplingParams(1, 1.0, top_p=0.5)
-    assert on_device(logits, params, [0.3]).tolist() == [NON_FINITE]
+    assert on_device(logits, wb.SamplingParams(1, 1.0, top_p=0.5), [0.3]) == [NON_FINITE]
     with pytest.raises(wb.WorkbenchError, match="NaN"):
-        params.sample(logits, np.random.default_rng(0))
+        sampler.processed(logits, sequence_with([0], []), [])
 
 
 def test_on_torch_only_tokens_come_down_and_company_changes_no_text(model):

@@ -244,18 +244,18 @@ def test_a_request_that_must_wait_evicts_nothing(model):
     scheduler.submit([2] * 20, 5)
     late = scheduler.submit([3] * 30, 1)
     scheduler.step()
-    assert late.state == "waiting" and scheduler._prefixes.longest(np.ones(10, np.int32))[1] == 10
+    assert late.state == "waiting" and scheduler._prefixes.longest_kept(np.ones(10, np.int32))[1] == 10
 
 
 def test_after_non_finite_logits_the_other_requests_go_on(engine, model):
     scheduler = wb.Scheduler(engine)
     broken, healthy = scheduler.submit([1, 2], 9, 1.0), scheduler.submit([3, 4], 9)
     scheduler.step()
-    engine._backend.kv.cells[:, :, :, engine.cache.of(broken.seq)] = np.nan
-    with pytest.raises(wb.WorkbenchError, match="NaN"):
-        scheduler.step()
-    scheduler.cancel(broken)
-    scheduler.run()
+    engine._backend.stores[0].cells[:, :, :, engine.cache.of(broken.seq)] = np.nan
+    with pytest.warns(UserWarning, match="A request failed.*NaN"):
+        scheduler.run()
+    assert (broken.state, broken.finish_reason, len(broken.tokens)) == ("done", "error", 1)
+    assert "NaN" in str(broken.error) and engine.cache.free == engine.context
     assert healthy.tokens == alone(wb.Engine(model), healthy)
 
 

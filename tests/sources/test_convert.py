@@ -52,12 +52,16 @@ def test_an_unknown_tokenizer_class_is_refused_until_the_folder_names_a_known_on
     assert wb.load_tokenizer(tmp_path).encode("The oven") == byte_level_tokenizer().encode("The oven").ids
 
 
-def test_a_repetition_penalty_warns(tmp_path):
+def test_the_models_own_repetition_penalty_is_the_default(tmp_path):
+    def answer(model, **options):
+        return list(wb.Generation(wb.Engine(model, "reference"), [5, 6], wb.SamplingParams(40, **options)))
+
+    plain = wb.load(save_llama(tmp_path))
+    edit_json(tmp_path / "generation_config.json", repetition_penalty=1.5)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        wb.load(save_llama(tmp_path))
-    edit_json(tmp_path / "generation_config.json", repetition_penalty=1.1)
-    with pytest.warns(UserWarning, match="repetition_penalty"):
-        wb.load(tmp_path)
+        penalised = wb.load(tmp_path)
+    assert answer(penalised) == answer(plain, repetition_penalty=1.5) != answer(plain)
+    assert answer(penalised, repetition_penalty=1) == answer(plain)
 
 
 @pytest.mark.parametrize("command", ["convert hf", "synth tiny"])

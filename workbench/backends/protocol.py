@@ -2,44 +2,44 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.cache.index import CellIds
+from workbench.cache.pools import SlotIds, Store
+from workbench.cache.views import View
+from workbench.hardware import memory_bytes
 from workbench.model.config import Config
 from workbench.model.weights import Weights
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
-ALIGNMENT = 64  # a window drops cells from a list only so many at a time, so that tile edges stay where they were
-NON_FINITE = -1  # stands for the best token when the logits hold NaN or inf
+NON_FINITE = -1  # stands for the chosen token when the logits hold NaN or inf
+
+
+class Draw(NamedTuple):
+    """All that a device needs to sample one token."""
+
+    temperature: float  # above 0
+    top_k: int  # from 1 to the vocabulary's size
+    top_p: float
+    min_p: float
+    uniform: float  # a random number from 0 to below 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A checked step with its cells found: one entry per row, unless noted."""
+    """A prepared step, as a backend gets it."""
 
-    tokens: Ints
-    positions: Ints
-    cells: Ints  # where the row's K and V go
+    tokens: Ints  # (rows,)
+    positions: Ints  # (rows,)
     wanted: Ints  # the rows that get logits
-    visible: CellIds  # each sequence's cells in position order, one list after another
-    spans: Ints  # (rows, 2): a row attends to visible[start:stop], which ends with its own cell
-    origins: Ints  # where the row's list begins in `visible`
+    views: Sequence[View]  # for each group of layers: the slots that each row writes and reads
     ngram_rows: Ints = field(default_factory=lambda: np.empty((0, 0), np.int64))  # (rows, heads), if there is a table
-    skipped: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # cells that a window cut off the list
-    # For a backend that samples: each wanted row's temperature, top_k, top_p and random number. Empty: the best token.
-    draws: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 4)))
-    others: tuple["Batch", ...] = ()  # the same rows with other lists, for layers that have another window
-
-    @property
-    def views(self) -> tuple["Batch", ...]:
-        """One for each of the config's `distinct_windows`."""
-        return (self, *self.others)
+    draws: Sequence[Draw] = ()  # one for each wanted row, if the backend is to sample and not to take the best token
 
 
 class Operations(ABC):
@@ -72,7 +72,7 @@ class Operations(ABC):
         """x + scale * y."""
 
     @abstractmethod
-    def norm_heads(self, qkv: Any, weight: Any) -> Any:
+    def norm_heads(self, layer: int, qkv: Any, weight: Any) -> Any:
         """`norm` for each query head and each key head."""
 
     @abstractmethod
@@ -81,11 +81,15 @@ class Operations(ABC):
 
     @abstractmethod
     def store_kv(self, layer: int, qkv: Any) -> None:
-        """Write each row's keys and values to its cell."""
+        """Write each row's keys and values to its slot."""
+
+    @abstractmethod
+    def read_kv(self, layer: int, slots: SlotIds) -> tuple[Any, Any]:
+        """Return copies of these slots' keys and values, each (slots, kv_heads, size), in the backend's `Arrays`."""
 
     @abstractmethod
     def attend(self, layer: int, qkv: Any) -> Any:
-        """For each query head: softmax(q·k) over the cells that its row may see, times their values."""
+        """For each query head: softmax(q·k) over the slots that its row may see, times their values."""
 
     @abstractmethod
     def swiglu(self, gate_up: Any) -> Any:
@@ -105,10 +109,18 @@ class Operations(ABC):
 
     @abstractmethod
     def to_numpy(self, x: Any) -> Floats:
-        """A copy, which is the caller's to keep."""
+        """Return a copy, which is the caller's to keep."""
+
+    def from_array(self, values: Any) -> Any:
+        """Like `from_numpy`, for the backend's `Arrays`."""
+        return self.from_numpy(values)
+
+    def to_array(self, x: Any) -> Any:
+        """Like `to_numpy`, for the backend's `Arrays`."""
+        return self.to_numpy(x)
 
     def then(self, callback: Callable[[], None]) -> None:
-        """Call it once the operations so far have been started. A backend that holds them back does so later."""
+        """Call `callback` once the operations so far have been started. A backend that queues them calls it later."""
         callback()
 
     # The fusions. This is what each means; a backend may do it in one kernel instead.
@@ -142,27 +154,40 @@ class GraphCounts:
         return time.perf_counter() - self.capture_seconds
 
 
-class KVStore(Protocol):
-    """The keys and values of one engine's cells, in all layers."""
+class Arrays:
+    """The kind of array that a reader's own functions get from a backend. This class is NumPy's."""
 
-    kv_type: str  # a key of KV_FORMATS
+    name = "numpy"
 
-    def read(self, layer: int, cells: CellIds) -> tuple[Floats, Floats]:
-        """Copies of the keys and of the values, each (cells, kv_heads, head_size)."""
+    def memory_bytes(self) -> int:
+        return memory_bytes()
 
-    def zero(self, cells: CellIds) -> None: ...
+    def constant(self, values: Floats) -> Any:
+        """Return an array for weights, which all engines of a model share."""
+        values.flags.writeable = False
+        return values
 
-    def copy(self, sources: CellIds, targets: CellIds) -> None:
-        """The two may overlap."""
+    def argument(self, value: Any) -> Any:
+        """Return `value` as a reader's function may have it: an array in one piece, which nothing else depends on."""
+        return value.copy() if isinstance(value, np.ndarray) and value.flags.writeable else value
 
-    def rotate_keys(self, cells: CellIds, delta: int) -> None:
-        """Turn stored keys on by `delta` positions."""
+    def floats(self, values: Any) -> Any:
+        return np.asarray(values, np.float32)
+
+    def to_numpy(self, array: Any) -> Floats:
+        return np.asarray(array)
+
+
+def kv_bytes(config: Config, slots: Sequence[int], kv_type: str) -> int:
+    """Return the memory of stores with these numbers of slots, one for each group of layers."""
+    return sum(count * group.slot_bytes(kv_type) for group, count in zip(config.groups, slots, strict=True))
 
 
 class Backend(ABC):
-    """Holds one engine's KV store and scratch space."""
+    """Holds one engine's keys and values and its scratch space, and runs forward passes."""
 
-    kv: KVStore
+    stores: Sequence[Store]  # one for each group of layers
+    arrays = Arrays()
     weights: Weights[Any]
     threads: int
     counts: GraphCounts
@@ -175,8 +200,9 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
-        """Returns the caller's own logits (wanted rows, vocabulary), or if `greedy` each of those rows' best token.
+        """Run `forward` on the batch. Returns logits (wanted rows, vocabulary), which are the caller's to keep.
 
+        With `greedy`, it returns one token for each wanted row instead: the best one, or as the batch's `draws` say.
         With `eager`, `forward` is really called, and not replayed from a recording.
         """
 
@@ -185,5 +211,5 @@ class Backend(ABC):
 
 
 def best_tokens(logits: Floats) -> Ints:
-    """(rows, vocabulary) to (rows,)."""
+    """Turn logits (rows, vocabulary) into each row's best token (rows,)."""
     return np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NON_FINITE)

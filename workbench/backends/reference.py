@@ -1,9 +1,10 @@
 """The maths of a transformer in plain NumPy: what the lessons show, and what the fast backends are tested against.
 
-`wb.Engine(model, backend="reference")` runs these functions, and `wb.Reference(attention=mine)` replaces one.
+`wb.Engine(model, backend="reference")` runs these functions. `overrides={"attention": mine}` replaces one of them, on
+any backend.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def softmax(scores: Array) -> Array:
 
 def attention_weights(q: Array, k: Array, visible: Array, scale: float) -> Array:
     """How much each row takes from each cell. q (rows, heads, size), k (cells, kv_heads, size)."""
-    group = q.shape[1] // k.shape[1]  # grouped-query attention: so many query heads share a key and a value
+    group = q.shape[1] // k.shape[1]  # grouped-query attention: this many query heads share a key and a value
     k = k.repeat(group, axis=1)  # (cells, heads, size)
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale  # (heads, rows, cells)
     return softmax(np.where(visible, scores, -np.inf))  # visible is the causal mask: bool (rows, cells)
@@ -69,46 +70,30 @@ def geglu(gate: Array, up: Array) -> Array:
 
 
 def route(scores: Array, count: int) -> Array:
-    """Each row's shares for the experts: the softmax of its `count` best scores, and 0 for the others."""
+    """Each row's weights for the experts: the softmax of its `count` best scores, and 0 for the others."""
     ranks = np.argsort(-scores, axis=1, kind="stable").argsort(axis=1)  # (rows, experts); a tie goes to the first
     return softmax(scores + np.where(ranks < count, 0, -np.inf).astype(scores.dtype))
 
 
-FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "matmul": matmul,
-    "norm": norm,
-    "rope": rope,
-    "attention": attention,
-    "swiglu": swiglu,
-    "geglu": geglu,
-    "route": route,
-}
+REPLACEABLE = ("matmul", "norm", "rope", "attention", "swiglu", "geglu", "route")
+
+
+def checked_functions(functions: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    for name, function in functions.items():
+        one_of("The function to replace", name, REPLACEABLE)
+        if not callable(function):
+            raise WorkbenchError(f"{name} must be a function, not {function!r:.40}. Pass it without calling it.")
+    return dict(functions)
 
 
 class Reference:
     """The reference backend, with some of its functions replaced: `Reference(attention=mine)`."""
 
     def __init__(self, **replacements: Callable[..., Array]) -> None:
-        for name, function in replacements.items():
-            one_of("The function to replace", name, FUNCTIONS)
-            if not callable(function):
-                raise WorkbenchError(f"{name} must be a function, not {function!r:.40}. Pass it without calling it.")
-        self.replacements = replacements
+        self.replacements = checked_functions(replacements)
 
     def __repr__(self) -> str:
         return f"reference with own {', '.join(self.replacements)}" if self.replacements else "reference"
-
-    def call(self, name: str, *arguments: Any) -> Array:
-        """Run one function. A replacement gets copies, so that it can spoil neither the cache nor the activations."""
-        if name not in self.replacements:
-            return FUNCTIONS[name](*arguments)
-        copies = [a.copy() if isinstance(a, np.ndarray) and a.flags.writeable else a for a in arguments]
-        result = self.replacements[name](*copies)
-        expected = (len(arguments[0]), len(arguments[1])) if name == "matmul" else arguments[0].shape
-        if np.shape(result) != expected:
-            got = "None" if result is None else f"the shape {np.shape(result)}"
-            raise WorkbenchError(f"Your {name} must return an array of shape {expected}, but it returned {got}.")
-        return np.asarray(result, np.float32)
 
     # So that a replacement can build on them.
     matmul = staticmethod(matmul)

@@ -10,8 +10,9 @@ import numpy as np
 from workbench.backends.protocol import Floats
 from workbench.engine.engine import Engine
 from workbench.engine.prefill import MODES
+from workbench.engine.sampler import device_draw, probabilities
 from workbench.engine.sampling_params import SamplingParams
-from workbench.engine.step import SampledStep, Step
+from workbench.engine.step import Step
 from workbench.measure.engine_arms import GraphWatch, conditions
 from workbench.measure.gpu_arms import eager_and_graphs
 from workbench.model.blocks import random_blocks
@@ -153,6 +154,7 @@ def sampling(model: Model, device: str) -> Iterator[Measurement]:
     """With evenly spaced random numbers, each token must be drawn as often as the host's distribution says."""
     vocab_size = model.config.vocab_size
     settings = [SamplingParams(1, 0.7), SamplingParams(1, 1.5, top_k=5), SamplingParams(1, 0.8, top_p=0.6)]
+    settings.append(SamplingParams(1, 1.0, min_p=0.3))
     rows = Step([7] * DRAWS, [0] * DRAWS, range(DRAWS), [True] * DRAWS)
     for how, engine in eager_and_graphs(model, DRAWS, None, device).items():
         largest = 0.0
@@ -160,11 +162,9 @@ def sampling(model: Model, device: str) -> Iterator[Measurement]:
             logits = engine.step(rows)[0]
             for params in settings:
                 engine.reset()
-                draws = [params.draw((index + 0.5) / DRAWS, vocab_size) for index in range(DRAWS)]
-                drawn = engine.step(SampledStep(**vars(rows) | {"greedy": True}, draws=draws))
-                errors = np.bincount(drawn, minlength=vocab_size) / DRAWS
-                tokens, probabilities = params.distribution(logits)
-                errors[tokens] -= probabilities
+                draws = [device_draw(params, vocab_size, (index + 0.5) / DRAWS) for index in range(DRAWS)]
+                drawn = engine.execute(engine.prepare(rows), as_tokens=True, draws=draws)
+                errors = np.bincount(drawn, minlength=vocab_size) / DRAWS - probabilities(logits, params)
                 largest = max(largest, float(np.abs(errors).max()))
         yield _row(f"sampling, {how}", PROBABILITY_DIFFERENCE, largest, watch)
 

@@ -15,8 +15,9 @@ from workbench.cost.torch_roofs import memory_arms
 from workbench.cost.work import GIGA, Cost
 from workbench.engine.engine import Engine
 from workbench.engine.prefill import MODES
+from workbench.engine.sampler import device_draw, sample
 from workbench.engine.sampling_params import SamplingParams
-from workbench.engine.step import SampledStep, Step
+from workbench.engine.step import Step
 from workbench.measure import gpu_arms
 from workbench.measure.engine_arms import conditions, decode_arm, decode_greedily, engine_arm, prefill_arm
 from workbench.measure.fill import fill
@@ -115,13 +116,15 @@ class Timings:
         def on_device() -> None:
             token = 0
             for position in range(count):
-                draw = params.draw(random.random(), self.model.config.vocab_size)
-                (token,) = engine.step(SampledStep([token], [position], [0], [True], greedy=True, draws=[draw]))
+                draw = device_draw(params, self.model.config.vocab_size, random.random())
+                prepared = engine.prepare(Step([token], [position], [0], [True]))
+                (token,) = engine.execute(prepared, as_tokens=True, draws=[draw])
+                engine.cache.commit(prepared)
 
         def on_host() -> None:
             token = 0
             for _ in range(count):
-                token = params.sample(engine.decode(token), random)
+                token = sample(engine.decode(token), params, random.random())
 
         def greedy() -> None:
             decode_greedily(engine, count)

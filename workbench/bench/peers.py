@@ -82,6 +82,7 @@ class Ours:
 
     def rewind(self, length: int) -> None:
         self.engine.cache.seq_rm(0, length, -1)
+        self.engine.refill_windows()  # outside the clock
 
 
 class LlamaCpp:
@@ -131,7 +132,7 @@ class Transformers:
         import transformers
 
         from workbench.backends.torch.backend import PRECISION
-        from workbench.backends.torch.kv import TYPE_NAMES
+        from workbench.backends.torch.store import TYPE_NAMES
         from workbench.bench.hf_model import hf_model
 
         torch.set_num_threads(setup.threads)

@@ -1,15 +1,26 @@
-"""Three ways to find the tokens before a position. All are compiled, so that comparing them is fair.
+"""Three ways to find the tokens before a position, which lessons 07 and 08 compare. Only n-gram models need them.
 
-Slot j of `out` gets the token at the greatest position <= first + j, or -1. Among cells at one position, the one
-added last wins. The scans read only the pool; the index is not theirs to use.
+All three are compiled, so that the comparison is fair. Entry j of `out` gets the token at the greatest position that is
+at most first + j, or -1 if there is none. Among cells at one position, the one that was added last wins. The two scans
+read only the cells' own arrays, and never the index.
 """
 
-from typing import Any
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
+from workbench.cache.index import SequenceIndex
+from workbench.cache.verify import Verifier
+from workbench.errors import one_of
 from workbench.jit import cached, inlined
 
+LOOKUPS = ("index", "scan", "tight-scan", "verify")
+SETTING = "LLAMA_KV_PREV_TOKENS"
+LOOKUP_FOR_SETTING = {"fast": "index", "verify": "verify", "off": "scan"}
 BLOCK = 1024
 
 
@@ -84,3 +95,53 @@ def tight_scan(owners: Any, stamps: Any, top: int, seq: int, positions: Any, tok
             if 0 <= positions[cell] < first and owns(owners, cell, seq):
                 offer(cell, positions, stamps, first, out)
     to_tokens(out, tokens)
+
+
+class CellArrays(Protocol):
+    """What a lookup reads of `Cells`."""
+
+    positions: NDArray[np.int32]
+    tokens: NDArray[np.int32]
+    owners: NDArray[np.int64]
+    stamps: NDArray[np.int64]
+    top: int
+
+    @property
+    def index(self) -> Mapping[int, SequenceIndex]: ...
+
+
+class TokenLookup:
+    """Answers `Cells.prev_tokens` in the chosen way. The way "verify" runs both scan and index, and compares them."""
+
+    def __init__(self, name: str | None) -> None:
+        self.verifier = Verifier()
+        self._has_verified = False
+        if name is None:
+            name = LOOKUP_FOR_SETTING[one_of(SETTING, os.environ.get(SETTING, "fast"), LOOKUP_FOR_SETTING)]
+        self.choose(name)
+
+    def choose(self, name: str) -> None:
+        self.name = one_of("lookup", name, LOOKUPS)
+        self._has_verified |= name == "verify"
+
+    def report(self) -> None:
+        """Print the verifier's counts, if "verify" was ever chosen."""
+        if self._has_verified:
+            self.verifier.report()
+
+    def previous_tokens(self, cells: CellArrays, seq: int, position: int, n: int) -> list[int]:
+        if self.name != "verify":
+            return _find(self.name, cells, seq, position - n, n)
+        by_scan, by_index = (functools.partial(_find, name, cells, seq, position - n, n) for name in ("scan", "index"))
+        return self.verifier.compare(f"sequence {seq}, position {position}", by_scan, by_index)
+
+
+def _find(name: str, cells: CellArrays, seq: int, first: int, n: int) -> list[int]:
+    out = np.empty(n, np.int64)
+    if name == "index":
+        sequence = cells.index[seq]
+        index(sequence.buffer, sequence.count, cells.positions, cells.tokens, first, out)
+    else:
+        kernel = scan if name == "scan" else tight_scan
+        kernel(cells.owners, cells.stamps, cells.top, seq, cells.positions, cells.tokens, first, out)
+    return out.tolist()

@@ -1,4 +1,4 @@
-"""Run a sequence operation whole. Half of one could not be undone, so Ctrl-C waits for its end."""
+"""Run a change to the cache as a whole. Half of a change could not be undone, so Ctrl-C waits until it has ended."""
 
 import functools
 import signal
@@ -9,19 +9,27 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def uninterruptible(method: F) -> F:
-    """Hold the object's `lock`, and put off an interrupt until the method has returned."""
+class _HeldInterrupts(list[Any]):
+    """A signal handler that only notes its arguments."""
 
-    @functools.wraps(method)
+    def __call__(self, *interrupt: Any) -> None:
+        self.append(interrupt)
+
+
+def uninterruptible(function: F) -> F:
+    """Hold the `lock` of the function's first argument, and put off an interrupt until the function has returned."""
+
+    @functools.wraps(function)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         with self.lock:
             handler = signal.getsignal(signal.SIGINT)
-            if threading.current_thread() is not threading.main_thread() or not callable(handler):
-                return method(self, *args, **kwargs)
-            interrupts: list[Any] = []
-            signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
+            is_main = threading.current_thread() is threading.main_thread()
+            if not is_main or not callable(handler) or isinstance(handler, _HeldInterrupts):
+                return function(self, *args, **kwargs)
+            interrupts = _HeldInterrupts()
+            signal.signal(signal.SIGINT, interrupts)
             try:
-                return method(self, *args, **kwargs)
+                return function(self, *args, **kwargs)
             finally:
                 signal.signal(signal.SIGINT, handler)
                 if interrupts:

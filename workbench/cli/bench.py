@@ -14,7 +14,7 @@ from workbench.backends.numba.threads import thread_count
 from workbench.bench import output
 from workbench.bench.peer_race import PEERS, Planned, bench, check_peers, race_settings
 from workbench.bench.peers import Setup, Test
-from workbench.cache.cells import LOOKUPS
+from workbench.cache.lookups import LOOKUPS
 from workbench.cli.llama_bench import MOST_VALUES, add_fixed_flags, counts, layer_counts, words
 from workbench.cli.options import MODEL_HELP, AddCommand
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES

@@ -5,9 +5,8 @@ import sys
 import warnings
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from workbench.backends.factory import BACKENDS
 from workbench.cli.conversation import Conversation
@@ -15,8 +14,7 @@ from workbench.cli.options import MODEL_HELP, AddCommand, add_kv_type, add_type
 from workbench.engine.engine import Engine
 from workbench.engine.generate import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
-from workbench.engine.sampling_params import SamplingParams
-from workbench.engine.speculation import DRAFTS
+from workbench.engine.sampling_params import DRAFTS, SamplingParams
 from workbench.errors import WorkbenchError
 from workbench.files import announce, read_prompt
 from workbench.model.model import Model
@@ -120,7 +118,6 @@ def generate(arguments: Namespace) -> None:
         _draft(arguments),
         arguments.guesses,
     )
-    random = np.random.default_rng(params.seed)  # one stream of draws for all turns
     chat = arguments.chat or arguments.system is not None or arguments.chat_template_kwargs is not None
     if chat and arguments.special:
         raise WorkbenchError("--special is for a prompt that you format by hand. In a chat, the template does that.")
@@ -131,7 +128,7 @@ def generate(arguments: Namespace) -> None:
     engine.decode(0)  # loads the kernels outside the clock
     engine.reset()
     conversation = Conversation(model.tokenizer, arguments.system, arguments.chat_template_kwargs or {})
-    for prompt in prompts:
+    for turn, prompt in enumerate(prompts):
         if chat:
             ids: str | list[int] = conversation.ask(prompt, engine.context, arguments.keep)
         else:
@@ -139,13 +136,12 @@ def generate(arguments: Namespace) -> None:
         generation = Generation(
             engine,
             ids,
-            params,
+            params if params.seed is None else replace(params, seed=params.seed + turn),  # or turns would draw alike
             mode=arguments.prefill,
             batch_size=arguments.batch_size,
             reuse=True,
             keep=arguments.keep,
         )
-        generation.random = random
         answer = _answer(generation, chat)
         if chat:
             conversation.answered(answer)

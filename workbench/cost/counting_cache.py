@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection
 
-from workbench.cache.pool import MAX_SEQS
+from workbench.cache.cells import MAX_SEQS
 
 
 class Stretch:
@@ -37,16 +37,20 @@ class CountingCache:
         stretches = {stretch for seq in seqs for stretch in self._stretches[seq]}
         return sum(max(stretch.held.values()) - stretch.cells(without=seqs) for stretch in stretches)
 
-    def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None:
-        left = p1
-        for stretch in self._stretches[src]:
+    def can_fit(self, tokens: int) -> bool:
+        return tokens <= self.free
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        left = length
+        for stretch in self._stretches[source]:
             if left <= 0:
                 break
-            stretch.held[dst] = min(left, stretch.held[src])
-            self._stretches[dst].append(stretch)
-            left -= stretch.held[dst]
+            stretch.held[target] = min(left, stretch.held[source])
+            self._stretches[target].append(stretch)
+            left -= stretch.held[target]
+        return length
 
-    def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None:
+    def release(self, seq: int) -> None:
         self.free += self.held_only_by([seq])
         for stretch in self._stretches[seq]:
             del stretch.held[seq]

@@ -34,7 +34,7 @@ def matmul_ladder(rows: int, outputs: int, inputs: int, threads: int | None, see
     x = random.standard_normal((rows, inputs), np.float32)
     weights = random.standard_normal((outputs, inputs), np.float32)
     config = Config(1, inputs, outputs, 1, 1, 2, 1, 1)
-    ops = operations.NumbaOperations(config, [make_rope(config, {}, 1)], 1, threads)
+    ops = operations.NumbaOperations(config, [make_rope(config, {}, 1)], [1], threads)
     activations = ops.from_numpy(x)
     out = ops.buffers.take(rows, outputs)
     pack = packing.Packer()

@@ -13,9 +13,11 @@ from workbench.cost.counting_cache import CountingCache
 from workbench.cost.estimate import Estimate
 from workbench.cost.step_model import StepModel
 from workbench.cost.work import GIGA
+from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError, real_number, truth_value, whole_number
 from workbench.serving.executor import Executor
 from workbench.serving.policies import POLICIES, Plan, Policy
+from workbench.serving.request import Request
 from workbench.traffic.driver import Report, Served, check_workload, served, settings
 from workbench.traffic.workloads import Call, Workload
 
@@ -42,8 +44,8 @@ class VirtualEngine(Executor):
         self._receives = receives
         self._now = 0.0
 
-    def token_ids(self, prompt: Any) -> list[int]:
-        return list(prompt)
+    def make_request(self, prompt: Any, params: SamplingParams) -> Request:
+        return Request(list(prompt), params, model=None)
 
     def clock(self) -> float:
         return self._now
@@ -62,32 +64,30 @@ class VirtualEngine(Executor):
         requests = [request for request, _ in plan]
         to_first_end = min(request.limit - len(request.tokens) for request in requests)
         most = min(to_first_end, self.cache.free // len(requests), MOST_STEPS_AT_ONCE)
-        depths = [len(request.prompt) + len(request.tokens) - 1 for request in requests]
+        depths = [request.computed for request in requests]
         ends = (self._now + self._steps.decode_seconds(depths, most).cumsum()).tolist()
         del ends[bisect.bisect_left(ends, until) + 1 :]
-        tokens = [0] * len(ends)
+        earlier_tokens = [0] * (len(ends) - 1)
         for request in requests:
             self.cache.append(request.seq, len(ends))
-            request.tokens += tokens
+            request.computed += len(ends)
+            request.tokens += earlier_tokens
+            request.append(0)  # only the last token can end the request
             request.token_times += ends
-            request.finished = len(request.tokens) == request.limit
         self._now = ends[-1]
 
     def _step(self, plan: Plan) -> None:
         shares = []
         for request, rows in plan:
-            pending = len(request.uncached)
-            depth = len(request.prompt) + len(request.tokens) - pending
+            depth = request.computed
             self.cache.append(request.seq, rows)
-            if rows < pending:
+            request.computed += rows
+            if request.pending:
                 shares.append((rows, depth, 0))
-                request.uncached = request.uncached[rows:]
             else:
                 is_received = self._receives and not request.preemptions
                 shares.append((1, depth + rows - 1, 1) if is_received else (rows, depth, 1))
-                request.uncached = [0]
-                request.tokens.append(0)
-                request.finished = len(request.tokens) == request.limit
+                request.append(0)
         self._now += sum(self._steps.parts_of(self._steps.size_of(shares)))
 
 

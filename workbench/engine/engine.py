@@ -1,22 +1,26 @@
-"""`wb.Engine`: the model runner, with the ways to generate text and to look inside."""
+"""`wb.Engine`: the model runner, with the ways to generate text, to save a sequence and to look inside."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from typing import Any
 
 from numpy.typing import ArrayLike
 
-from workbench.engine.generate import Generation
+from workbench.engine import export
+from workbench.engine.generate import Generation, TextStream
 from workbench.engine.inspection import Inspection, inspect
 from workbench.engine.model_runner import ModelRunner
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.tracing import Event, trace
-from workbench.model.model import Model
 
 
 class Engine(ModelRunner):
-    """Runs a model. `context` is the number of cells in its KV cache, which all sequences share."""
+    """Runs a model. docs/api.md describes the arguments.
+
+    `context` is the number of cells in the KV cache, which all sequences share. `max_model_len` is the most tokens that
+    one sequence may have. `overrides` replaces operations with your own functions, such as {"swiglu": mine}.
+    """
 
     def generate(
         self,
@@ -24,29 +28,36 @@ class Engine(ModelRunner):
         max_tokens: int = 128,
         temperature: float = 0.0,
         *,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
         mode: str = "batched",
         batch_size: int = DEFAULT_BATCH_SIZE,
         seq: int = 0,
         reuse: bool = False,
         keep: int | None = None,
-        draft: str | Model | None = None,
-        guesses: int | None = None,
-    ) -> Iterator[str]:
-        """Stream the text that follows `prompt`, which replaces what the sequence held.
+        prompt_cache: str | os.PathLike[str] | None = None,
+        **sampling: Any,
+    ) -> TextStream:
+        """Stream the text that follows `prompt`. The prompt replaces what the sequence `seq` held.
 
-        It ends at an end token, after `max_tokens`, or with a warning when the context is full. With `keep`, a full
-        context rolls over instead: its first `keep` tokens stay, as does a BOS token, and the older half of the
-        rest is dropped.
-        With `reuse`, cells that already hold the start of the prompt are kept.
-        With `draft="lookup"`, steps also check guesses: the same text, sooner where it repeats the prompt. `draft` may
-        also be a small model with the same vocabulary. `guesses` is the most in a step.
+        `sampling` takes every option of `wb.SamplingParams`: top_k, top_p, min_p, seed, stop, logprobs, json_schema,
+        regex, repetition_penalty, presence_penalty, frequency_penalty, logits_processors, draft and guesses.
+
+        With `reuse`, cells that already hold the start of the prompt are kept. `prompt_cache` names a file that does
+        the same between runs. With `keep`, a full context rolls over: its first `keep` tokens stay, as does a BOS
+        token, and the older half of the rest is dropped. Without it, a full context ends the answer, with a warning.
+
+        The result also has the answer's `text`, `tokens`, `finish_reason`, `logprobs` and `top_logprobs`.
         """
-        params = SamplingParams(max_tokens, temperature, top_k, top_p, seed, draft, guesses)
-        generation = Generation(self, prompt, params, mode=mode, batch_size=batch_size, seq=seq, reuse=reuse, keep=keep)
-        return self.model.tokenizer.stream(generation)
+        params = SamplingParams(max_tokens, temperature, **sampling)
+        options: dict[str, Any] = {"seq": seq, "reuse": reuse, "keep": keep, "prompt_cache": prompt_cache}
+        return TextStream(Generation(self, prompt, params, mode=mode, batch_size=batch_size, **options))
+
+    def export(self, seq: int = 0) -> bytes:
+        """Return a sequence's tokens, positions, keys and values, for `restore` in this or another process."""
+        return export.export(self, seq)
+
+    def restore(self, data: bytes, seq: int = 0) -> None:
+        """Replace a sequence with one from `export`. Data that is damaged or another model's is refused."""
+        export.restore(self, export.read(self, data), seq)
 
     def inspect(self, prompt: str | ArrayLike) -> Inspection:
         """Run `prompt` from position 0, and keep what each layer computed. The engine's cache is left alone."""

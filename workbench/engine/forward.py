@@ -16,7 +16,7 @@ def forward(ops: Operations, weights: Weights[Any]) -> Any:
         # Attention: each row takes from the tokens before it.
         qkv = ops.norm_matmul(x, layer.attn_norm, layer.qkv)  # (rows, queries + keys + values)
         if layer.qk_norm is not None:
-            qkv = ops.norm_heads(qkv, layer.qk_norm)
+            qkv = ops.norm_heads(index, qkv, layer.qk_norm)
         qkv = ops.rope(index, qkv)
         ops.store_kv(index, qkv)
         attended = ops.attend(index, qkv)  # (rows, heads × head_size)

@@ -1,21 +1,28 @@
-"""One request that has the engine to itself: prefill once, then decode token by token."""
+"""One request without a scheduler: prefill its prompt, then decode token by token."""
 
+import os
 import warnings
 from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
 from workbench.cache.cells import checked_seq
-from workbench.engine.decoding import Sequence, advance
+from workbench.cache.uninterruptible import uninterruptible
+from workbench.engine.decoding import advance
 from workbench.engine.model_runner import ModelRunner, checked_engine
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
+from workbench.engine.prompt_cache import PromptCache
 from workbench.engine.sampling_params import SamplingParams
+from workbench.engine.sequence import Sequence
+from workbench.engine.speculation import draft_engine
 from workbench.errors import WorkbenchError, truth_value, whole_number
-from workbench.model.model import Model
 
 
 class Generation(Sequence):
-    """The token ids that follow a prompt. Making one checks the input; iterating, or `step`, does the work."""
+    """The token ids that follow a prompt. Making one checks the input; iterating, or calling `step`, does the work.
+
+    Between two steps, the caller may evict cells of the sequence with `seq_rm`, or shift them with `seq_add`.
+    """
 
     def __init__(
         self,
@@ -28,75 +35,155 @@ class Generation(Sequence):
         seq: int = 0,
         reuse: bool = False,
         keep: int | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(params, SamplingParams):
             raise WorkbenchError(f"Generation takes a wb.SamplingParams(...), not {params!r:.40}.")
         checked_engine(engine)
         check_mode(mode, batch_size)
-        super().__init__(engine.token_ids(prompt), params, mode)
-        if isinstance(params.draft, Model):
-            engine.drafter(params.draft)
+        super().__init__(engine.token_ids(prompt), params, engine.model, mode)
+        engine.check_length(len(self.prompt) + 1, "The prompt, with one token of answer,")
         self.engine = engine
+        self.lock = engine.cache.lock
         self.seq = checked_seq(seq)
         self._batch_size = batch_size
         self._reuse = truth_value("reuse", reuse)
-        self._keep = None if keep is None else whole_number("keep", keep, 0, engine.context - 1)
+        most_kept = int(min(engine.context - 1, engine.length_limit - 2))
+        self._keep = None if keep is None else whole_number("keep", keep, 0, most_kept)
         self._cache = engine.cache
         self._index = engine.cache.index[self.seq]
-        self._revision: int | None = None  # of the sequence, after our last step
+        self._file = None if prompt_cache is None else PromptCache(engine, prompt_cache, self.prompt)
+        self._started = False
+        self._earlier_additions = 0  # to the sequence, by others before this generation started
+        self._shifts = 0  # of the sequence, which `self.shift` has accounted for
+        self._yielded = 0  # tokens that iterating has no need to give any more
         self.reused = self._check_fits()  # tokens of the prompt that need no prefill
+        self.draft_engine = draft_engine(engine, params.draft)
 
     def __iter__(self) -> Iterator[int]:
-        while not self.finished:
-            count = len(self.tokens)
-            with self._cache.lock:  # over the whole prompt, so that nobody takes its cells halfway
-                while len(self.tokens) == count and not self.finished:
-                    self.step()
-            yield from self.tokens[count:]  # the lock is free here, so a reader may stop for good at any token
-        if self._cache.lookup == "verify":
-            self._cache.verifier.report()
+        while self._yielded < len(self.tokens) or not self.finished:
+            if self._yielded == len(self.tokens):
+                self.step_to_next_token()
+            else:  # the lock is free here, so a reader may stop for good at any token
+                self._yielded += 1
+                yield self.tokens[self._yielded - 1]
 
     def step(self) -> None:
         """Run one step of the engine, unless the generation has finished."""
+        self._step()
+        self._yielded = len(self.tokens)
+
+    def step_to_next_token(self) -> None:
+        """Step until the answer grows or ends. The lock is held throughout, so nobody takes the prompt's cells."""
+        count = len(self.tokens)
+        with self.lock:
+            while len(self.tokens) == count and not self.finished:
+                self._step()
+
+    def _step(self) -> None:
         if self.finished:
             return
-        with self._cache.lock:
-            if self._revision is None:
+        with self.lock:
+            if self._started:
+                self._follow_edits()
+            else:
                 self._start()
-            elif self._revision != self._index.revision:
-                raise WorkbenchError(
-                    f"Sequence {self.seq} changed while it was generating. Give each generation its own seq=."
-                )
-            if self.decoding and not self._make_space():
-                self.finished = True
-                return
-            advance(self.engine, [(self, self._batch_size)], spare_rows=self._cache.free - 1)
-            self._revision = self._index.revision
-
-    def _start(self) -> None:
-        self.reused = self._check_fits()
-        self._cache.seq_rm(self.seq, self.reused, -1)
-        self.uncached = self.prompt[self.reused :]
+            if self.decoding and self._room() < 1:
+                self._roll_over_or_finish()
+            if not self.finished:
+                advance(self.engine, [(self, self._batch_size)], spare_rows=self._room() - 1)
+            if self.error:
+                raise self.error
+            if self._file and self.computed == len(self.prompt):
+                self._file.save(self.seq)
+        if self.finished and self._cache.lookup == "verify":
+            self._cache.verifier.report()
 
     def _check_fits(self) -> int:
-        """Returns how many of the sequence's cells stay."""
-        with self._cache.lock:
-            kept = self._cached_prefix() if self._reuse else 0
+        """Refuse a prompt that the cache cannot take. Returns how many of its tokens are computed already."""
+        with self.lock:
+            kept = self._kept()
             self._cache.need(len(self.prompt) - kept, self._index.cells[kept:], self.seq)
-            return kept
+            return max(kept, self._file.reusable if self._file else 0)
 
-    def _cached_prefix(self) -> int:
-        """How many tokens the cache has right. The last is always run again, because logits are not cached."""
-        exact = self._index.exact
-        if self._index.place_of(exact) > exact:  # a second cell stands at the last exact position
-            exact -= 1
-        held = self._index.cells[: min(exact, len(self.prompt) - 1)]
-        same = self._cache.tokens[held] == self.prompt[: len(held)]
-        return len(held) if same.all() else int(same.argmin())
+    def _kept(self) -> int:
+        """Return how many of the sequence's cells stay. The last token always runs, because logits are not cached."""
+        return self._cache.reusable(self.seq, self.prompt[:-1]) if self._reuse else 0
 
-    def _make_space(self) -> bool:
-        if not self._cache.free and self._keep is not None:
+    @uninterruptible
+    def _start(self) -> None:
+        """Put the start of the prompt in place of what the sequence holds, as far as it is computed already."""
+        self.reused = self._check_fits()
+        if self._file and self._file.reusable > self._kept():
+            self._cache.need(len(self.prompt), self._index.cells, self.seq)
+            self._file.restore(self.seq)
+        self.computed = self._cache.truncate(self.seq, self.reused)
+        self._earlier_additions = self._index.additions - self.computed
+        self._shifts = self._index.shifts
+        self._started = True
+
+    def _follow_edits(self) -> None:
+        """Evicted cells leave a gap in the positions. After a shift, the answer goes on behind the last cell."""
+        was_emptied = self.computed and not self._index.count
+        if was_emptied or self._index.additions != self._earlier_additions + self.computed:
+            raise WorkbenchError(
+                f"Sequence {self.seq} changed while it was generating: it was emptied, or got other tokens. Between "
+                "steps you may remove some of its cells, or shift them. Give each generation its own seq=."
+            )
+        if self._index.shifts != self._shifts:
+            self.shift = self._index.next_position - self.computed
+            self._shifts = self._index.shifts
+
+    def _room(self) -> int:
+        """Return how many more rows fit: in the free cells, and with the token that they give, in max_model_len."""
+        return int(min(self._cache.free, self.engine.length_limit - self._index.count - 1))
+
+    @uninterruptible
+    def _roll_over_or_finish(self) -> None:
+        if self._keep is not None:
             self._cache.roll_over(self.seq, self._keep)
-        if not self._cache.free:
-            warnings.warn(f"Generation stopped: all {self._cache.size:,} cells of the context are full.", stacklevel=3)
-        return self._cache.free > 0
+            self.shift = self._index.next_position - self.computed
+        if self._room() < 1:
+            self.finish("length")
+            cause = f"the sequence has reached max_model_len, {self.engine.max_model_len:,} tokens"
+            if not self._cache.free:
+                cause = f"all {self._cache.size:,} cells of the context are full"
+            warnings.warn(f"Generation stopped before max_tokens: {cause}. Raise that, or pass keep=.", stacklevel=1)
+
+
+class TextStream(Iterator[str]):
+    """What `engine.generate` returns: it yields the answer's text, piece by piece, and says how the answer ended."""
+
+    def __init__(self, generation: Generation) -> None:
+        assert generation.detokenizer
+        self._generation = generation
+        self._pieces = generation.detokenizer.pieces
+        self._yielded = 0
+
+    def __next__(self) -> str:
+        while self._yielded == len(self._pieces):
+            if self._generation.finished:
+                raise StopIteration
+            self._generation.step_to_next_token()
+        self._yielded += 1
+        return self._pieces[self._yielded - 1]
+
+    @property
+    def text(self) -> str:
+        return self._generation.text
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._generation.tokens
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._generation.finish_reason
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        return self._generation.logprobs
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]] | None:
+        return self._generation.top_logprobs

@@ -1,5 +1,6 @@
 """`engine.inspect`: what each layer computed for a text, as the engine's own backend computed it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from workbench.backends.overrides import Overrides
 from workbench.backends.protocol import Floats, Forward, Operations
-from workbench.backends.reference import Reference, attention_weights
+from workbench.backends.reference import attention_weights, route
 from workbench.engine.model_runner import ModelRunner
 from workbench.engine.step import Step
 from workbench.engine.watching import watched
@@ -28,19 +30,26 @@ class Inspection:
     values: list[Floats]  # (cells, kv_heads, size)
     attention: Sequence[Floats]  # (heads, rows, cells)
     logits: Floats  # (rows, vocabulary)
-    routing: list[Floats]  # (rows, experts): each one's share in a row, 0 if it is not used. Empty without experts.
+    routing: list[Floats]  # (rows, experts): each one's weight in a row, 0 if it is not used. Empty without experts.
 
     def __repr__(self) -> str:
         parts = "tokens, hidden, queries, keys, values, attention, logits" + ", routing" * bool(self.routing)
         return f"<Inspection of {len(self.tokens):,} tokens in {len(self.keys)} layers: {parts}>"
 
 
+def _replaced(overrides: Overrides | None, name: str) -> Callable[..., Floats] | None:
+    """Return the reader's own function of this name, if there is one, as a function on NumPy arrays."""
+    if not overrides or name not in overrides.functions:
+        return None
+    return lambda *arguments, **keywords: overrides.arrays.to_numpy(overrides.call(name, *arguments, **keywords))
+
+
 class _AttentionMaps(Sequence[Floats]):
     """The fast kernels never hold a whole map, and all layers' maps can fill the memory. So each is made when asked."""
 
-    def __init__(self, config: Config, functions: Reference, *qkv: list[Floats]) -> None:
+    def __init__(self, config: Config, attention: Callable[..., Floats] | None, *qkv: list[Floats]) -> None:
         self._config = config
-        self._functions = functions
+        self._attention = attention  # the reader's own, if any
         self._qkv = list(zip(*qkv, strict=True))
 
     def __len__(self) -> int:
@@ -52,15 +61,16 @@ class _AttentionMaps(Sequence[Floats]):
         q, k, v = self._qkv[layer]
         distance = np.arange(len(q))[:, None] - np.arange(len(k))  # (rows, cells)
         visible = (distance >= 0) & (distance < (self._config.windows[layer] or len(k)))
-        if "attention" in self._functions.replacements:
-            return self._probe(q, k, v, visible)
+        if self._attention:
+            about = {"layer": range(len(self))[layer], "positions": np.arange(len(k))}
+            return self._probe(functools.partial(self._attention, **about), q, k, v, visible)
         return attention_weights(q, k, visible, self._config.attention_scale)
 
-    def _probe(self, q: Floats, k: Floats, v: Floats, visible: Any) -> Floats:
+    def _probe(self, attention: Callable[..., Floats], q: Floats, k: Floats, v: Floats, visible: Any) -> Floats:
         """A reader's attention gives away its weights when each cell's value is 1 in a place of its own."""
 
         def attend(values: Floats) -> Floats:
-            return self._functions.call("attention", q, k, values, visible, self._config.attention_scale)
+            return attention(q, k, values, visible, self._config.attention_scale)
 
         cells, kv_heads, size = v.shape
         one_hots = (np.eye(cells, size, -first, np.float32)[:, None] for first in range(0, cells, size))
@@ -80,6 +90,7 @@ def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
     hidden: list[Floats] = []
     queries: list[Floats] = []
     routing: list[Floats] = []
+    choose_experts = _replaced(runner._overrides, "route") or route
 
     def keeping(inner: Forward) -> Forward:
         def forward(ops: Operations, weights: Weights[Any]) -> Any:
@@ -88,10 +99,11 @@ def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
                 if starts_layer or name == "wanted_rows":
                     hidden.append(ops.to_numpy(arguments[0]))
                 if name == "attend":
-                    heads = ops.to_numpy(arguments[1]).reshape(rows, -1, config.head_size)
-                    queries.append(heads[:, : config.heads].copy())
+                    shape = config.layer_descriptions[arguments[0]]
+                    heads = ops.to_numpy(arguments[1]).reshape(rows, -1, shape.head_size)
+                    queries.append(heads[:, : shape.heads].copy())
                 if name == "experts_add":
-                    routing.append(runner._functions.call("route", ops.to_numpy(arguments[1]), config.experts_used))
+                    routing.append(choose_experts(ops.to_numpy(arguments[1]), config.experts_used))
                 return run()
 
             return inner(watched(ops, keep), weights)
@@ -100,8 +112,9 @@ def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
 
     with scratch._wrapped(keeping):
         logits = scratch.step(Step(ids, range(rows), [0] * rows, [True] * rows))
-    stored = [scratch.cache.kv.read(layer, scratch.cache.of(0)) for layer in range(config.layers)]
+    pools = [scratch.cache.pools[config.group_of[layer]] for layer in range(config.layers)]
+    stored = [pool.store.read(layer, pool.slots_of(scratch.cache.of(0))) for layer, pool in enumerate(pools)]
     keys = [k for k, _ in stored]
     values = [v for _, v in stored]
-    maps = _AttentionMaps(config, runner._functions, queries, keys, values)
+    maps = _AttentionMaps(config, _replaced(runner._overrides, "attention"), queries, keys, values)
     return Inspection(ids, hidden, queries, keys, values, maps, logits, routing)

@@ -1,20 +1,31 @@
-"""Why a step may need the tokens before its own: they choose its rows in the n-gram table."""
+"""Only for n-gram models (lessons 07 and 08): the tokens before a row choose its rows in the n-gram table."""
 
 import numpy as np
 
-from workbench.backends.protocol import Ints
 from workbench.cache.cells import Cells
-from workbench.engine.step import CheckedStep
+from workbench.cache.views import CheckedStep, Ints
+from workbench.model.model import Model
 
 
 def previous_tokens(step: CheckedStep, cells: Cells, n: int) -> Ints:
-    """(rows, n), oldest first, for a step whose cells are placed.
+    """Return the `n` tokens before each row, oldest first, as (rows, n).
 
-    Rows at consecutive positions share one lookup. So prefill spreads its cost, and decode pays it for every token.
+    A sequence needs one lookup in the cache, for the tokens before its first row; the rest are in the step itself. So
+    prefill spreads the lookup's cost over many tokens, and decode pays it for every token.
     """
     previous = np.empty((len(step.tokens), n), np.int64)
     for seq, rows in step.rows_of.items():
-        for run in np.split(rows, np.flatnonzero(np.diff(step.positions[rows]) != 1) + 1):
-            found = np.array(cells.prev_tokens(seq, step.positions[run[-1]], n + len(run) - 1))
-            previous[run] = found[np.arange(len(run))[:, None] + np.arange(n)]
+        first = step.positions.item(rows[0])
+        positions = np.concatenate([np.arange(first - n, first), step.positions[rows]])
+        tokens = np.concatenate([cells.prev_tokens(seq, first, n), step.tokens[rows]])
+        asked = step.positions[rows, None] + np.arange(-n, 0)
+        previous[rows] = tokens[positions.searchsorted(asked, "right") - 1]  # a gap repeats the token before it
     return previous
+
+
+def table_rows(model: Model, step: CheckedStep, cells: Cells) -> Ints:
+    """Return each row's rows in the n-gram table, as (rows, heads). Without such a table, the result is empty."""
+    ngrams = model.config.ngrams
+    if ngrams is None:
+        return np.empty((0, 0), np.int64)
+    return ngrams.rows(step.tokens, previous_tokens(step, cells, ngrams.size - 1), model.tokenizer.eos or 0)

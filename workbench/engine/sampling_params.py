@@ -1,122 +1,98 @@
-"""From logits to the next token."""
+"""`wb.SamplingParams`: how a request's tokens are chosen, and when it ends. The names are vLLM's."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from workbench.backends.protocol import Floats, Ints
-from workbench.engine.ranking import Ranking
-from workbench.engine.speculation import DRAFTS, MODEL_GUESSES, MOST_GUESSES
-from workbench.errors import WorkbenchError, one_of, real_number, whole_number
+from workbench.errors import WorkbenchError, instance_of, one_of, real_number, whole_number
 from workbench.model.model import Model
 
+DRAFTS = ("lookup", "grammar")  # the sources of draft tokens, apart from a draft model
+MOST_GUESSES = 7  # draft tokens in a step. With the token that is known, that is 8 rows.
 
-def non_finite_logits() -> WorkbenchError:
-    return WorkbenchError(
-        "The logits hold NaN or inf, so the weights are damaged. Download or convert the model again. "
-        "If you replaced one of the reference's functions, look there first: a row that may see no cell gives NaN."
-    )
-
-
-class Draw(NamedTuple):
-    """All that a device needs to choose one token."""
-
-    temperature: float  # above 0
-    top_k: int  # from 1 to the vocabulary's size
-    top_p: float
-    uniform: float  # a random number from 0 to below 1
+LogitsProcessor = Callable[[list[int], Any], Any]
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How a request's tokens are chosen.
+    """How a request's tokens are chosen, and when it ends.
 
-    Temperature first, then the `top_k` likeliest tokens, then the fewest of those that add up to `top_p`.
+    `sampler.py` applies the options in this order: the three penalties, `logits_processors`, the grammar,
+    `temperature`, `top_k`, `top_p`, `min_p`.
     """
 
     max_tokens: int = 128
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is all
-    top_p: float = 1.0
+    temperature: float = 0.0  # 0 takes the best token
+    top_k: int = 0  # keep only this many likeliest tokens; 0 keeps all
+    top_p: float = 1.0  # keep the fewest likeliest tokens whose probabilities add up to this
     seed: int | None = None
-    draft: str | Model | None = None  # where guesses for speculation come from: "lookup", or a small model
-    guesses: int | None = None  # the most in a step; None is the draft's usual number
+    draft: str | Model | None = None  # where draft tokens come from: "lookup", "grammar", or a small model
+    guesses: int | None = None  # the most draft tokens in a step; None is the draft's usual number
+    _: KW_ONLY
+    min_p: float = 0.0  # drop tokens whose probability is below this fraction of the best token's
+    repetition_penalty: float | None = None  # divides the logits of tokens seen so far; None is the model's own
+    presence_penalty: float = 0.0  # is subtracted from the logit of each token that is in the answer
+    frequency_penalty: float = 0.0  # is subtracted once for each time that the token is in the answer
+    logits_processors: Sequence[LogitsProcessor] = ()  # each is f(token_ids, logits) -> logits
+    json_schema: dict[str, Any] | str | None = None  # the answer is JSON that fits this schema
+    regex: str | None = None  # the whole answer matches this regular expression
+    stop: Sequence[str] = ()  # the answer ends before the first of these strings. One string alone is fine too.
+    logprobs: int | None = None  # report each token's log-probability, and those of this many likeliest tokens
 
     def __post_init__(self) -> None:
-        whole_number("max_tokens", self.max_tokens, 0)
-        real_number("temperature", self.temperature, 0)
-        whole_number("top_k", self.top_k, 0)
-        real_number("top_p", self.top_p, 0, 1)
-        if self.seed is not None:
-            whole_number("seed", self.seed, 0)
+        checked: dict[str, Any] = {
+            "max_tokens": whole_number("max_tokens", self.max_tokens, 0),
+            "temperature": real_number("temperature", self.temperature, 0),
+            "top_k": whole_number("top_k", self.top_k, 0),
+            "top_p": real_number("top_p", self.top_p, 0, 1),
+            "min_p": real_number("min_p", self.min_p, 0, 1),
+            "presence_penalty": real_number("presence_penalty", self.presence_penalty, -math.inf),
+            "frequency_penalty": real_number("frequency_penalty", self.frequency_penalty, -math.inf),
+            "logits_processors": _checked_processors(self.logits_processors),
+            "stop": _checked_stop(self.stop),
+        }
+        vars(self).update(checked)
+        for name, low, high in (("seed", 0, math.inf), ("logprobs", 0, math.inf), ("guesses", 1, MOST_GUESSES)):
+            if (value := getattr(self, name)) is not None:
+                whole_number(name, value, low, high)
+        if self.repetition_penalty is not None:
+            real_number("repetition_penalty (1 means none)", self.repetition_penalty, 0.001)
+        self._check_grammar()
         if self.draft is not None and not isinstance(self.draft, Model):
             one_of("Unless it is a model from wb.load(), draft", self.draft, DRAFTS)
-        if self.guesses is not None:
-            whole_number("guesses", self.guesses, 1, MOST_GUESSES)
+        if self.draft == "grammar" and not self.has_grammar:
+            raise WorkbenchError('draft="grammar" drafts the tokens that a grammar forces. Add json_schema= or regex=.')
+
+    def _check_grammar(self) -> None:
+        if self.regex is not None:
+            instance_of("regex", self.regex, str, "a regular expression, as text")
+        if not isinstance(self.json_schema, dict | str | None):
+            raise WorkbenchError(
+                f'json_schema must be a dict, such as {{"type": "object"}}, or its JSON text, not '
+                f"{self.json_schema!r:.60}. For a Pydantic model, pass its model_json_schema()."
+            )
+        if self.regex is not None and self.json_schema is not None:
+            raise WorkbenchError("An answer can follow only one grammar. Give json_schema or regex, not both.")
 
     @property
-    def most_guesses(self) -> int:
-        return self.guesses or (MODEL_GUESSES if isinstance(self.draft, Model) else MOST_GUESSES)
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
-    def probabilities(self, logits: Floats) -> NDArray[np.float64]:
-        """`distribution`, for the whole vocabulary."""
-        tokens, own = self.distribution(logits)
-        probabilities = np.zeros(len(logits))
-        probabilities[tokens] = own
-        return probabilities
 
-    def token_at(self, logits: Floats, uniform: float) -> int:
-        """The token that a device draws with this random number: it lines them up, the likeliest first."""
-        tokens, probabilities = self.distribution(logits)
-        order = np.lexsort((tokens, -probabilities))
-        place = np.searchsorted(probabilities[order].cumsum(), uniform, side="right")
-        return int(tokens[order[min(int(place), len(order) - 1)]])
+def _checked_stop(stop: Any) -> tuple[str, ...]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
+        raise WorkbenchError(
+            f'stop must be a list of strings that are not empty, such as ["\\n\\n"], not {stop!r:.60}.'
+        )
+    return tuple(strings)
 
-    def distribution(self, logits: Floats) -> tuple[Ints, NDArray[np.float64]]:
-        """The tokens that can be drawn, and the probability of each."""
-        if not np.isfinite(logits).all():
-            raise non_finite_logits()
-        if self.temperature == 0:
-            return np.array([logits.argmax()]), np.ones(1)
-        tokens = np.arange(len(logits))
-        if 0 < self.top_k < len(logits):
-            tokens = np.argpartition(-logits, self.top_k - 1)[: self.top_k]
-        weights = self._weights(logits[tokens], logits.max())
-        if self.top_p < 1:
-            order = np.argsort(-weights)
-            kept = order[: np.searchsorted(weights[order].cumsum(), self.top_p * weights.sum()) + 1]
-            tokens = tokens[kept]
-            weights = weights[kept]
-        return tokens, weights / weights.sum()
 
-    def _weights(self, logits: Floats, highest: float) -> NDArray[np.float64]:
-        """Probabilities that do not yet add up to 1. In place: a new array of this size costs as much as its exp."""
-        weights = logits.astype(np.float64)
-        weights -= highest
-        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, as it should
-            weights /= self.temperature
-        return np.exp(weights, out=weights)
-
-    def sample(self, logits: Floats, random: np.random.Generator) -> int:
-        """One token from `distribution`."""
-        if self.temperature and self.top_p < 1 and not 0 < self.top_k < len(logits):
-            return self._sample_top_p(logits, random)
-        tokens, probabilities = self.distribution(logits)
-        return int(tokens[0] if len(tokens) == 1 else random.choice(tokens, p=probabilities))
-
-    def _sample_top_p(self, logits: Floats, random: np.random.Generator) -> int:
-        """The same token, sooner: it takes two places in the order, and not the whole of it."""
-        if not np.isfinite(logits).all():
-            raise non_finite_logits()
-        ranking = Ranking(self._weights(logits, logits.max()))
-        last, kept = ranking.reaching(self.top_p * ranking.total)
-        only_the_best = kept == 1
-        return last if only_the_best else ranking.reaching(random.random() * kept)[0]
-
-    def draw(self, uniform: float, vocab_size: int) -> Draw:
-        """These settings, for a device. To be greedy is to keep one token."""
-        if self.temperature == 0:
-            return Draw(1.0, 1, 1.0, uniform)
-        return Draw(self.temperature, min(self.top_k or vocab_size, vocab_size), self.top_p, uniform)
+def _checked_processors(processors: Any) -> tuple[LogitsProcessor, ...]:
+    functions = () if processors is None else processors
+    if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
+        raise WorkbenchError(
+            f"logits_processors must be a list of functions, each f(token_ids, logits), not {processors!r:.60}."
+        )
+    return tuple(functions)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.backends.buckets import bucket
 from workbench.backends.factory import backend_for
 from workbench.bench.peer_race import PEERS, race_peers
-from workbench.cache.pool import BYTES_PER_CELL
+from workbench.cache.cells import BYTES_PER_CELL
 from workbench.cost.devices import devices
 from workbench.cost.ladder import matmul_ladder
 from workbench.cost.profile import profile_step
@@ -13,7 +13,7 @@ from workbench.cost.roofs import measure_roofs
 from workbench.cost.simulator import simulate
 from workbench.cost.work import Cost, Roofs, predicted_seconds
 from workbench.engine.prefill import MODES as PREFILL_MODES
-from workbench.engine.speculation import MOST_GUESSES
+from workbench.engine.sampling_params import MOST_GUESSES
 from workbench.hardware import size_text
 from workbench.lab import controls, views
 from workbench.lab.drawing import charts, pictures

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from IPython.display import HTML
 
-from workbench.cache.pool import EMPTY
+from workbench.cache.cells import EMPTY
 from workbench.engine.engine import Engine
 from workbench.lab.markup import render
 

@@ -21,6 +21,8 @@ def conditions(engine: Engine, **sizes: Any) -> dict[str, Any]:
     model = {"model": engine.model.name, "weight_type": engine.model.weight_type}
     if engine.kv_type == "q8_0":  # it changes the results, which a float cache hardly does
         model["kv_type"] = engine.kv_type
+    if engine.overrides:
+        model["overrides"] = ", ".join(sorted(engine.overrides))
     path = {"kernels": engine.kernels, "precision": engine.precision} if engine.kernels else {}
     return model | {"backend": engine.backend, "device": engine.device, "threads": engine.threads} | path | sizes
 

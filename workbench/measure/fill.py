@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from workbench.cache.windows import NONE, SLACK
 from workbench.engine.engine import Engine
 from workbench.engine.model_runner import checked_engine
 from workbench.errors import instance_of, whole_number
@@ -10,22 +11,33 @@ REAL_TOKENS = 64
 
 
 def fill(engine: Engine, count: int, random: np.random.Generator, seq: int = 0) -> None:
-    """Append `count` random tokens without running the model on more than the sequence's first few.
+    """Append `count` random tokens, without running the model on more than the sequence's first few.
 
-    The cells are real, so a lookup does its real work. Those that attention can see get copies of real K and V,
-    so it does too. The text is meaningless.
+    The cells are real, so a lookup does its real work. The cells that attention can see get copies of real keys and
+    values, so attention does its real work too. The text is meaningless.
     """
     cache = checked_engine(engine).cache
     whole_number("count", count, 0)
     instance_of("random", random, np.random.Generator, "a generator, such as np.random.default_rng(0)")
-    config = engine.model.config
-    cache.need(count)
-    tokens = random.integers(config.vocab_size, size=count)
-    if real := 0 if engine.length(seq) else min(count, REAL_TOKENS):
-        engine.prefill(tokens[:real], seq=seq)
-    if count > real:
-        originals = cache.of(seq)[-REAL_TOKENS:].copy()
+    with cache.lock:
         start = engine.length(seq)
-        widest = 0 if 0 in config.windows else max(config.windows)
-        seen = cache.append(seq, np.arange(start, start + count - real), tokens[real:])[-widest:]
-        cache.kv.copy(np.resize(originals, len(seen)), seen)
+        index = cache.index[seq]
+        engine.check_length(index.count + count)
+        cache.need(count)
+        tokens = random.integers(engine.model.config.vocab_size, size=count)
+        if real := 0 if start else min(count, REAL_TOKENS):
+            engine.prefill(tokens[:real], seq=seq)
+        if count == real:
+            return
+        latest = index.cells[-REAL_TOKENS:].copy()
+        added = cache.append(seq, np.arange(start + real, start + count), tokens[real:])
+        for pool in cache.pools:
+            originals = pool.slots_of(latest)
+            cells = added
+            if window := pool.group.window:  # only the latest cells get slots, and also those that a rewind has exposed
+                cells = index.cells[index.place_of(index.next_position - window - SLACK) :]
+                cells = cells[pool.slots_of(cells) == NONE]
+            slots = pool.find_slots(cells)
+            pool.store.copy(np.resize(originals[originals != NONE], len(slots)), slots)  # slot 0, if none is left
+            pool.assign(cells, slots)
+            pool.checkpoint(index, index.count)  # a measurement usually decodes, and then rewinds to here

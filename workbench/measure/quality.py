@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from workbench.backends.protocol import Floats, Ints
 from workbench.engine.engine import Engine
-from workbench.engine.model_runner import checked_engine
-from workbench.engine.sampling_params import non_finite_logits
+from workbench.engine.model_runner import checked_engine, non_finite_logits
 from workbench.engine.step import Step
 from workbench.errors import WorkbenchError, whole_number, whole_numbers
 

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.errors import WorkbenchError, one_of, real_number, truth_value, whole_number, whole_numbers
 from workbench.model.family import FAMILIES, Family
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
-from workbench.model.kv_rounding import head_bytes
+from workbench.model.layers import Attention, Group, RopeKind, grouped
 from workbench.model.ngrams import NGrams
 
 Shapes = dict[str, tuple[int, ...]]
@@ -100,17 +100,32 @@ class Config:
         return self.head_size - self.unrotated
 
     @functools.cached_property
-    def windows(self) -> tuple[int, ...]:
-        """By layer."""
-        return tuple(self.global_window if index in self.global_layers else self.window for index in range(self.layers))
+    def layer_descriptions(self) -> tuple[Attention, ...]:
+        """What each layer attends to and remembers. The fields above are a file's short way to say this."""
+        return tuple(map(self._describe, range(self.layers)))
+
+    def _describe(self, layer: int) -> Attention:
+        is_global = layer in self.global_layers
+        rope: RopeKind = "local" if self.local_rope_base and not is_global else "usual"
+        if self.family.no_rope_every and (layer + 1) % self.family.no_rope_every == 0:
+            rope = "none"
+        window = self.global_window if is_global else self.window
+        return Attention(self.heads, self.kv_heads, self.head_size, window, rope)
 
     @functools.cached_property
-    def distinct_windows(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(self.windows))
+    def groups(self) -> tuple[Group, ...]:
+        """The groups of layers that share a pool in the KV cache."""
+        return grouped(self.layer_descriptions)
 
-    def view_of(self, layer: int) -> int:
-        """Which of `distinct_windows` it has, and so which of a step's views of the cache."""
-        return self.distinct_windows.index(self.windows[layer])
+    @functools.cached_property
+    def group_of(self) -> dict[int, int]:
+        """For each layer, the index of its group in `groups`."""
+        return {layer: number for number, group in enumerate(self.groups) for layer in group.layers}
+
+    @functools.cached_property
+    def windows(self) -> tuple[int, ...]:
+        """Each layer's sliding window; 0 means that it sees all positions."""
+        return tuple(layer.window for layer in self.layer_descriptions)
 
     @property
     def input_scale(self) -> float:
@@ -122,13 +137,14 @@ class Config:
         return self.score_scale or 1 / math.sqrt(self.head_size)
 
     def kv_bytes_per_token(self, kv_type: str = DEFAULT_KV_TYPE) -> int:
-        return 2 * self.layers * self.kv_heads * head_bytes(kv_type_named(kv_type), self.head_size)
+        """Return the bytes of one token's keys and values in all layers."""
+        return sum(group.slot_bytes(kv_type_named(kv_type)) for group in self.groups)
 
     def visible_kv_bytes(self, tokens: int, kv_type: str = DEFAULT_KV_TYPE) -> int:
-        """What attention reads at the end of so many tokens: in each layer, no more than its window."""
+        """Return the bytes that attention reads after `tokens` tokens. A layer reads no more than its window."""
         real_number("tokens", tokens, 0)
-        cells = sum(min(tokens, window or tokens) for window in self.windows)
-        return cells * self.kv_bytes_per_token(kv_type) // self.layers
+        kv_type = kv_type_named(kv_type)
+        return sum(min(tokens, group.window or tokens) * group.slot_bytes(kv_type) for group in self.groups)
 
     @property
     def total_weights(self) -> int:

@@ -1,6 +1,7 @@
 """A loaded model: config, tokenizer, and weights that each backend packs once for all its engines."""
 
 import copy
+import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -64,12 +65,14 @@ class Model:
         tokenizer: Tokenizer,
         mix: str | None = None,
         stored_type: str | None = None,
+        repetition_penalty: float = 1.0,
     ) -> None:
         self.name = name
         self.path = path
         self.config = config
         self.tensors = tensors  # by GGUF name, in the types that they run in
         self.tokenizer = tokenizer
+        self.repetition_penalty = repetition_penalty  # its publisher's, which is the default when it generates
         self.weights = arrange(config, tensors)
         check_fits(self.path, self.nbytes)
         # What runs: a low-bit file's name for its mix, such as "q4_k_m", or else the type of most weights.
@@ -104,12 +107,24 @@ class Model:
         changed.config = replace(self.config, window=window, global_window=window if self.config.global_layers else 0)
         return changed
 
-    def rope(self, context: int) -> Rope:
-        """That of the global layers, where layers differ."""
-        return make_rope(self.config, self.tensors, context)
+    def rope(self, max_model_len: int) -> Rope:
+        """Return the model's RoPE. Where layers differ, it is that of the global layers."""
+        return make_rope(self.config, self.tensors, max_model_len)
 
-    def ropes(self, context: int) -> list[Rope]:
-        return ropes_by_layer(self.config, self.tensors, context)
+    def ropes(self, max_model_len: int) -> list[Rope]:
+        return ropes_by_layer(self.config, self.tensors, max_model_len)
+
+    def weights_digest(self) -> str:
+        """Return a SHA-256 of all tensors as they run. The first call reads them all from the file again."""
+        with self._lock:
+            if "digest" not in self._packed:
+                digest = hashlib.sha256()
+                for name, tensor in sorted(self.tensors.items()):
+                    digest.update(f"{name} {tensor.kind.name}".encode())
+                    for _, rows in tensor.chunks():
+                        digest.update(rows.tobytes())
+                self._packed["digest"] = digest.hexdigest()
+            return str(self._packed["digest"])
 
     def is_packed(self, key: Hashable) -> bool:
         return key in self._packed

@@ -32,11 +32,15 @@ def _yarn_shares(config: Config, original: int) -> NDArray[np.float64]:
     return np.clip((np.arange(config.rotated // 2) - low) / max(high - low, 1e-3), 0, 1)
 
 
-def make_rope(config: Config, tensors: dict[str, Tensor], context: int) -> Rope:
-    """Of long and short factors, the allocated `context` chooses, as in llama.cpp: cached keys must not change."""
+def uses_long_factors(config: Config, max_model_len: int) -> bool:
+    """Phi has two sets of RoPE factors. As in vLLM, an engine chooses one for good, so cached keys stay valid."""
+    return max_model_len > (config.original_context or config.context)
+
+
+def make_rope(config: Config, tensors: dict[str, Tensor], max_model_len: int) -> Rope:
     general, short, long = map(tensors.get, ROPE_FACTORS)
     original = config.original_context or config.context
-    factors = general or (long if -(-context // 256) * 256 > original else short)
+    factors = general or (long if uses_long_factors(config, max_model_len) else short)
     shares = _yarn_shares(config, original) if config.yarn else 1.0
     frequencies = (
         plain_frequencies(config) / (factors.floats() if factors else 1) * (1 - shares + shares / config.rope_scale)
@@ -46,16 +50,16 @@ def make_rope(config: Config, tensors: dict[str, Tensor], context: int) -> Rope:
     return Rope(np.pad(frequencies, rest), np.pad(np.full(len(frequencies), gain), rest, constant_values=1))
 
 
-def ropes_by_layer(config: Config, tensors: dict[str, Tensor], context: int) -> list[Rope]:
-    """Layers that turn alike have the same object."""
-    usual = local = make_rope(config, tensors, context)
+def ropes_by_layer(config: Config, tensors: dict[str, Tensor], max_model_len: int) -> list[Rope]:
+    """Return each layer's RoPE. Layers with the same kind get the same object, so a step computes its angles once."""
+    ropes = {
+        "usual": make_rope(config, tensors, max_model_len),
+        "none": make_rope(replace(config, unrotated=config.head_size), {}, max_model_len),
+    }
     if base := config.local_rope_base:
-        local = make_rope(replace(config, rope_base=base, rope_scale=1.0, yarn=False, rope_gain=1.0), {}, context)
-    ropes = [usual if index in config.global_layers else local for index in range(config.layers)]
-    if every := config.family.no_rope_every:
-        none = make_rope(replace(config, unrotated=config.head_size), {}, context)
-        ropes[every - 1 :: every] = [none] * (config.layers // every)
-    return ropes
+        unscaled = replace(config, rope_base=base, rope_scale=1.0, yarn=False, rope_gain=1.0)
+        ropes["local"] = make_rope(unscaled, {}, max_model_len)
+    return [ropes[layer.rope] for layer in config.layer_descriptions]
 
 
 def adjacent_order(config: Config, heads: int, rows: int) -> NDArray[np.intp]:

@@ -1,5 +1,6 @@
-"""What a scheduler needs of an engine. The simulator gives it the same, with a cost model in place of the engine."""
+"""What a scheduler needs of an engine. The simulator offers the same, with a cost model in place of the engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import AbstractContextManager
@@ -9,12 +10,14 @@ from numpy.typing import ArrayLike
 
 from workbench.engine.decoding import advance
 from workbench.engine.engine import Engine
+from workbench.engine.sampling_params import SamplingParams
+from workbench.engine.speculation import draft_engine
 from workbench.serving.policies import Plan
-from workbench.tokenizer.tokenizer import Tokenizer
+from workbench.serving.request import Request
 
 
 class Cache(Protocol):
-    """The part of `Cells` that serving uses."""
+    """The part of `KVCache` that the scheduler uses. `cache/kv_cache.py` describes these methods."""
 
     @property
     def lock(self) -> AbstractContextManager[Any]: ...
@@ -22,29 +25,34 @@ class Cache(Protocol):
     @property
     def free(self) -> int: ...
 
-    def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int = -1) -> None: ...
+    def can_fit(self, tokens: int) -> bool: ...
 
-    def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None: ...
+    def fork(self, source: int, target: int, length: int) -> int: ...
+
+    def release(self, seq: int) -> None: ...
 
     def held_only_by(self, seqs: Collection[int]) -> int: ...
 
 
 class Executor(ABC):
+    """Runs the steps that a scheduler plans."""
+
     cache: Cache
-    context: int
+    context: int  # the cells of the cache
     vocab_size: int
-    tokenizer: Tokenizer | None = None
+    length_limit = math.inf  # max_model_len, if the engine was given one
 
     @abstractmethod
-    def token_ids(self, prompt: str | ArrayLike) -> list[int]: ...
+    def make_request(self, prompt: str | ArrayLike, params: SamplingParams) -> Request:
+        """Check a prompt and its options, and return them as a request."""
 
     @abstractmethod
     def advance(self, plan: Plan, spare_rows: int) -> list[int]:
-        """Run one step, and give its requests their tokens. Returns the rows that each really had."""
+        """Run one step, and give its requests their tokens. Returns the rows that each request really had."""
 
     @abstractmethod
     def clock(self) -> float:
-        """In seconds."""
+        """Return the time in seconds."""
 
     @abstractmethod
     def skip_to(self, second: float) -> None:
@@ -52,16 +60,21 @@ class Executor(ABC):
 
 
 class EngineExecutor(Executor):
+    """Runs the steps on a real engine, through the decode loop in `engine/decoding.py`."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.cache = engine.cache
         self.context = engine.context
         self.vocab_size = engine.model.config.vocab_size
-        self.tokenizer = engine.model.tokenizer
+        self.length_limit = engine.length_limit
         self._offset = -engine.clock()
 
-    def token_ids(self, prompt: str | ArrayLike) -> list[int]:
-        return self.engine.token_ids(prompt)
+    def make_request(self, prompt: str | ArrayLike, params: SamplingParams) -> Request:
+        request = Request(self.engine.token_ids(prompt), params, self.engine.model)
+        self.engine.check_length(len(request.prompt) + params.max_tokens, "The request, with all its max_tokens,")
+        request.draft_engine = draft_engine(self.engine, params.draft)
+        return request
 
     def advance(self, plan: Plan, spare_rows: int) -> list[int]:
         return advance(self.engine, plan, spare_rows)

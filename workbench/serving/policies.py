@@ -1,5 +1,8 @@
-"""Who gets rows in the next step. A policy takes the running requests, oldest first, and the most rows that a step
-may have. It returns (request, rows) pairs."""
+"""Scheduling policies: which running requests get how many rows in the next step.
+
+A policy takes the running requests, in the order in which they started, and the token budget, which is the most rows
+that a step may have (vLLM's max_num_batched_tokens). It returns (request, rows) pairs.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +13,7 @@ Policy = Callable[[list[Request], int], Plan]
 
 
 def in_order(requests: Iterable[Request], budget: int) -> Plan:
-    """Give each all that it can use, until the budget is spent."""
+    """Give each request a row for each of its pending tokens, until the token budget is spent."""
     plan = []
     for request in requests:
         if rows := min(request.pending, budget):

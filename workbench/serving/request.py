@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.engine.decoding import Sequence
 from workbench.engine.sampling_params import SamplingParams
-from workbench.tokenizer.tokenizer import Tokenizer
+from workbench.engine.sequence import Sequence
+from workbench.model.model import Model
 
 
 class Timed:
@@ -41,7 +41,7 @@ class Timed:
 
 
 class Output(NamedTuple):
-    """What one step added to a request."""
+    """What a request has gained since `Scheduler.stream` last reported on it. vLLM calls this a RequestOutput."""
 
     request: "Request"
     tokens: list[int]
@@ -50,21 +50,19 @@ class Output(NamedTuple):
 
 
 class Request(Sequence, Timed):
-    """`state` is "waiting", "running", "done" or "cancelled". `tokens` are the generated ones."""
+    """A sequence in a scheduler. Its `state` is "waiting", "running", "done" or "cancelled"."""
 
     token_times: list[float]
 
-    def __init__(
-        self, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer | None, arrival: float = 0.0
-    ) -> None:
-        super().__init__(prompt, params)
+    def __init__(self, prompt: list[int], params: SamplingParams, model: Model | None) -> None:
+        super().__init__(prompt, params, model)
         self.state = "waiting"
-        self.arrival = arrival
+        self.priority: float = 0  # lower goes first
+        self.arrival = 0.0
         self.token_times = []
         self.preemptions = 0
-        self._number = 0  # its place among its scheduler's requests
-        self._streamed: tuple[int, int, str | None] = (0, 0, None)  # tokens, characters and finish reason
-        self._tokenizer = tokenizer
+        self._number = 0  # how many requests its scheduler had before it
+        self._streamed: tuple[int, int, str | None] = (0, 0, None)  # tokens, pieces of text, and finish reason
 
     def __repr__(self) -> str:
         return f"Request(max_tokens={self.max_tokens}, state={self.state!r}, tokens={self.tokens})"
@@ -74,37 +72,25 @@ class Request(Sequence, Timed):
         return self.params.max_tokens
 
     @property
-    def finish_reason(self) -> str | None:
-        """In vLLM's words: "stop" at an end token, "length" at `max_tokens`, "abort" if it was cancelled."""
-        if self.state == "done":
-            return "length" if len(self.tokens) == self.max_tokens else "stop"
-        return "abort" if self.state == "cancelled" else None
+    def answer_tokens(self) -> int:
+        """In a load test, the length at which the answer will end. Otherwise this is max_tokens."""
+        return self.limit
 
-    @property
-    def text(self) -> str:
-        """A simulated request has none."""
-        return "".join(self._tokenizer.stream(self.tokens)) if self._tokenizer else ""
-
-    def _news(self) -> Output | None:
-        """What has not been streamed yet, if anything."""
-        count, length, reason = self._streamed
-        if (count, reason) == (len(self.tokens), self.finish_reason):
+    def _unstreamed(self) -> Output | None:
+        """Return what has not been streamed yet, if anything, and count it as streamed."""
+        token_count, piece_count, reason = self._streamed
+        if (token_count, reason) == (len(self.tokens), self.finish_reason):
             return None
-        text = self.text
-        self._streamed = (len(self.tokens), len(text), self.finish_reason)
-        return Output(self, self.tokens[count:], text[length:], self.finish_reason)
+        pieces = self.detokenizer.pieces if self.detokenizer else []
+        self._streamed = (len(self.tokens), len(pieces), self.finish_reason)
+        return Output(self, self.tokens[token_count:], "".join(pieces[piece_count:]), self.finish_reason)
 
     @functools.cached_property
-    def _ids(self) -> NDArray[np.int32]:
-        """The prompt, in the form that is quick to compare."""
+    def _prompt_array(self) -> NDArray[np.int32]:
+        """The prompt, in a form that is quick to compare with others."""
         return np.array(self.prompt, np.int32)
 
     @property
-    def _cached(self) -> int:
-        """Its tokens that are in the cache."""
-        return len(self.prompt) + len(self.tokens) - self.pending
-
-    @property
     def _cells_to_come(self) -> int:
-        """At most. The last token is never fed back."""
-        return len(self.uncached) + self.params.max_tokens - 1 - len(self.tokens)
+        """The most cells that it may still take. The answer's last token needs none, because it is never fed back."""
+        return len(self.prompt) + self.params.max_tokens - 1 - self.computed

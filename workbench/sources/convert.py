@@ -20,12 +20,13 @@ from workbench.sources.config_keys import REVISION_KEY, config_keys
 from workbench.sources.gguf_writer import converted_matrices, write_gguf
 from workbench.sources.hf_config import biased_matrices, read_hf_config, text_settings
 from workbench.sources.hf_folder import read_json, weight_files
+from workbench.sources.hf_generation import sampling_keys
 from workbench.sources.hf_tensors import as_gguf, reordered_heads
 from workbench.sources.hf_tokenizer import tokenizer_metadata
 from workbench.sources.storage import Storage
 
 LLAMA_CPP_PHI3 = re.compile("phi-?3", re.IGNORECASE)
-REVISION = 1  # rises whenever a folder converts differently, so that the cache converts it again
+REVISION = 2  # rises whenever a folder converts differently, so that the cache converts it again
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -55,7 +56,7 @@ class Settings:
     config: Config
     rope_factors: list[Tensor]
     biased: tuple[str, ...]
-    tokenizer_keys: dict[str, Any]
+    keys: dict[str, Any]  # of the tokenizer, and for sampling
 
 
 def read_settings(folder: Path) -> Settings:
@@ -72,7 +73,7 @@ def read_settings(folder: Path) -> Settings:
     hf = read_json(folder / "config.json")
     config, rope_factors = read_hf_config(folder, hf)
     hf = text_settings(hf)
-    return Settings(config, rope_factors, biased_matrices(hf), tokenizer_metadata(folder, hf))
+    return Settings(config, rope_factors, biased_matrices(hf), tokenizer_metadata(folder, hf) | sampling_keys(folder))
 
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
@@ -116,5 +117,5 @@ def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, outp
     if strips and not LLAMA_CPP_PHI3.search(name):
         name += " (Phi-3)"  # llama.cpp tells only by the name that special tokens eat the whitespace after them
     own_keys = {"general.name": name, REVISION_KEY: REVISION}
-    keys = config_keys(settings.config) | own_keys | settings.tokenizer_keys
+    keys = config_keys(settings.config) | own_keys | settings.keys
     write_gguf(output, keys, converted_matrices(_tensors(folder, settings), kind), kind.name.lower())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from workbench.errors import WorkbenchError, one_of, path_of
+from workbench.errors import WorkbenchError, one_of, path_of, real_number
 from workbench.files import Stamp, announce, stamp_of
 from workbench.hardware import size_text
 from workbench.model.config import Config
@@ -35,6 +35,7 @@ from workbench.sources.gguf_reader import GGUFFile, read_leading_keys
 from workbench.sources.gguf_split import part_paths, read_all_parts
 from workbench.sources.gguf_writer import converted_matrices
 from workbench.sources.hf_folder import model_files, read_json, weight_files
+from workbench.sources.hf_generation import REPETITION_PENALTY
 from workbench.sources.layouts import in_usual_layout
 from workbench.sources.model_cache import cached, entry
 from workbench.sources.synth import SHAPES, has_shape, sliced, synthesize, write_random_model
@@ -205,7 +206,8 @@ def _model(file: GGUFFile, weight_type: str | None) -> Model:
         name += f" (from {stored_type.upper()})"
 
     tensors = dict(zip(stored, run, strict=True))
-    model = Model(name, file.path, part_paths(file.path), config, tensors, Tokenizer(file), mix, stored_type)
+    penalty = real_number(f"{REPETITION_PENALTY} in {file.path}", file.get(REPETITION_PENALTY, float, 1.0), 0.001)
+    model = Model(name, file.path, part_paths(file.path), config, tensors, Tokenizer(file), mix, stored_type, penalty)
     if foreign:
         names = ", ".join(sorted(other.name for other in foreign))
         announce(f"{name}: {names} weights are converted to {kind.name} and will take {size_text(model.nbytes)}.")

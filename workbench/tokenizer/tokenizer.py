@@ -124,7 +124,7 @@ class Tokenizer:
             using = [own for own in (self, other) if token < len(own) and own._types[token] != TokenType.UNUSED]
             if len(using) == 1 and using[0]._types[token] not in CONTROL:
                 return token
-            if len({own._spellings[token] for own in using}) > 1 and self._bytes(token, True) != other._bytes(
+            if len({own._spellings[token] for own in using}) > 1 and self.token_bytes(token, True) != other.token_bytes(
                 token, True
             ):
                 return token
@@ -204,7 +204,7 @@ class Tokenizer:
         parts: list[bytes] = []
         is_prefixed = True
         for token in whole_numbers("Token ids", listed, 0, len(self) - 1).tolist():
-            part = self._bytes(token, special)
+            part = self.token_bytes(token, special)
             literal = self._types[token] in LITERAL
             parts.append(part.removeprefix(self._prefix.encode()) if is_prefixed and not literal else part)
             is_prefixed = literal and (prefixes_every_part or (len(parts) == 1 and token == self.bos))
@@ -215,10 +215,11 @@ class Tokenizer:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         last = len(self) - 1
         for token in tokens:
-            if text := decoder.decode(self._bytes(whole_number("A token id", token, 0, last), special=False)):
+            if text := decoder.decode(self.token_bytes(whole_number("A token id", token, 0, last), special=False)):
                 yield text
 
-    def _bytes(self, token: int, special: bool) -> bytes:
+    def token_bytes(self, token: int, special: bool = False) -> bytes:
+        """Return the UTF-8 that a token stands for. A control token stands for none, unless `special` is set."""
         kind = self._types[token]
         spelling = self._spellings[token]
         if kind == TokenType.UNUSED or (kind in CONTROL and not special):

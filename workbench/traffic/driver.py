@@ -150,7 +150,7 @@ def settings(policy: str | Policy, budget: int, cells: int, share_prefixes: bool
 
 
 def served(
-    engine: Engine | Executor, workload: Workload, policy: str | Policy, budget: int, **options: bool
+    engine: Engine | Executor, workload: Workload, policy: str | Policy, budget: int, **options: Any
 ) -> list[Served]:
     """Each request counts from its own second, even if a step is under way then. Idle time is skipped."""
     check_workload(workload, engine.context)
@@ -169,6 +169,8 @@ def served(
             places[scheduler.submit(next(prompts), arrival=call.second, **lengths)] = arrived
             arrived += 1
         for request, _ in scheduler.step():
+            if request.error:  # its times would pass for those of a short answer
+                raise request.error
             if request.finished:
                 ended[places.pop(request)] = Served(request.arrival, np.array(request.token_times), request.preemptions)
     return [ended[place] for place in range(len(calls))]

@@ -74,6 +74,8 @@ def play(
         trace.steps.append((sum(rows for _, rows in plan), now - start))
         trace.most_cells = max(trace.most_cells, engine.context - engine.cache.free)
         for request, _ in plan:
+            if request.error:
+                raise request.error
             times = trace.token_times[index := requests.index(request)]
             trace.spans.append(Span(index, start, now, "decode" if times else "prefill"))
             times += [now] * (len(request.tokens) - len(times))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.backends.protocol import ALIGNMENT, Batch, Ints
-from workbench.model.config import Config
+from workbench.cache.views import ALIGNMENT, Ints, View
+from workbench.model.layers import Group
 
 KEYS = ALIGNMENT  # cells per tile
 SEGMENT = 4 * KEYS  # cells per segment
@@ -24,34 +24,35 @@ class Plan(NamedTuple):
     slots: int
 
 
-def most_block_rows(config: Config) -> int:
-    return max(1, min(KEYS, QUERIES * config.kv_heads // config.heads))
+def most_block_rows(group: Group) -> int:
+    return max(1, min(KEYS, QUERIES * group.kv_heads // group.heads))
 
 
-def _block_edges(origins: list[int], most: int) -> list[int]:
-    """Cut the rows wherever the sequence changes, and after `most` rows."""
-    edges = [0]
-    for row in range(1, len(origins)):
-        if origins[row] != origins[row - 1] or row - edges[-1] == most:
-            edges.append(row)
-    return [*edges, len(origins)]
+def _blocks(view: View, most: int) -> list[tuple[int, int]]:
+    """Cut the rows wherever the sequence changes, and after `most` rows. Returns each block's first and stop row."""
+    owners = np.empty(len(view.spans), np.int64)
+    for number, sequence in enumerate(view.sequences):
+        owners[sequence.rows] = number
+    cuts = [0]
+    for row, (before, owner) in enumerate(itertools.pairwise(owners.tolist()), 1):
+        if owner != before or row - cuts[-1] == most:
+            cuts.append(row)
+    return list(itertools.pairwise([*cuts, len(owners)]))
 
 
-def plan_attention(batch: Batch, config: Config, threads: int) -> Plan:
-    origins = batch.origins.tolist()
-    wanted_parts = -(-PIECES_PER_THREAD * threads // config.kv_heads) if threads > 1 else 1  # a piece for each head
-    block_rows = min(most_block_rows(config), max(FEW_ROWS, 2 * len(origins) // wanted_parts))
-    edges = _block_edges(origins, block_rows)
+def plan_attention(view: View, group: Group, threads: int) -> Plan:
+    wanted_parts = -(-PIECES_PER_THREAD * threads // group.kv_heads) if threads > 1 else 1  # a piece for each head
+    row_blocks = _blocks(view, min(most_block_rows(group), max(FEW_ROWS, 2 * len(view.spans) // wanted_parts)))
     blocks = []
     parts = []
     slots = 0
-    for first, stop_row in itertools.pairwise(edges):
+    for first, stop_row in row_blocks:
         rows = stop_row - first
-        edge = origins[first] - (int(batch.skipped[first]) if len(batch.skipped) else 0)  # the sequence's first cell
-        start = int(batch.spans[first, 0])
+        edge = int(view.edges[first])
+        start = int(view.spans[first, 0])
         start -= (start - edge) % KEYS
-        stop = int(batch.spans[stop_row - 1, 1])
-        is_split = rows < FEW_ROWS and len(edges) <= wanted_parts
+        stop = int(view.spans[stop_row - 1, 1])
+        is_split = rows < FEW_ROWS and len(row_blocks) < wanted_parts
         cuts = range(start + SEGMENT - (start - edge) % SEGMENT, stop, SEGMENT) if is_split else ()
         blocks.append((first, rows, slots, len(cuts) + 1))
         for part_start, part_stop in itertools.pairwise([start, *cuts, stop]):

@@ -10,7 +10,7 @@ from workbench.backends.numba.free_cores import FreeCores
 from workbench.backends.numba.replay import Recordings
 from workbench.backends.numba.select_isa import active_target, kernel_sets
 from workbench.backends.numba.threads import run_with_threads, start_pool, thread_count
-from workbench.backends.protocol import Backend, Batch, Floats, Forward, GraphCounts, best_tokens
+from workbench.backends.protocol import Backend, Batch, Floats, Forward, GraphCounts, best_tokens, kv_bytes
 from workbench.errors import WorkbenchError
 from workbench.hardware import memory_bytes, size_text
 from workbench.model.formats import Type
@@ -29,16 +29,16 @@ def start_kernels(kinds: Iterable[Type] = (), kv_type: str | None = None, expert
 
 class NumbaBackend(Backend):
     def __init__(
-        self, model: Model, ropes: list[Rope], context: int, threads: int | None, kv_type: str, replay: bool
+        self, model: Model, ropes: list[Rope], slots: list[int], threads: int | None, kv_type: str, replay: bool
     ) -> None:
         config = model.config
         self.threads = thread_count(threads)
         self.counts = GraphCounts()
         self._config = config
         self._spare_bytes = memory_bytes() - model.nbytes
-        if (kv_bytes := config.kv_bytes_per_token(kv_type) * context) > self._spare_bytes:
+        if (needed := kv_bytes(config, slots, kv_type)) > self._spare_bytes:
             raise WorkbenchError(
-                f"A context of {context:,} needs {size_text(kv_bytes)} beside {size_text(model.nbytes)} of weights, "
+                f"This context needs {size_text(needed)} beside {size_text(model.nbytes)} of weights, "
                 f"and this machine has {size_text(memory_bytes())}. Lower the context or use a smaller model."
             )
         kinds = (tensor.kind for tensor in model.tensors.values() if len(tensor.shape) > 1)
@@ -48,8 +48,8 @@ class NumbaBackend(Backend):
 
         self._free_cores = FreeCores()
         self.weights = model.packed("numba", Packer())
-        self.ops = NumbaOperations(config, ropes, context, self.threads, kv_type)
-        self.kv = self.ops.kv
+        self.ops = NumbaOperations(config, ropes, slots, self.threads, kv_type)
+        self.stores = self.ops.stores
         self.replay = replay
         self._recordings = Recordings(self.ops, self.weights)
 

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.backends.host_store import HostStore
 from workbench.backends.numba import attention, experts, heads, kv_kernels, matmul, rowwise
 from workbench.backends.numba.attention_plan import KEYS, Plan, most_block_rows, plan_attention
 from workbench.backends.numba.buffers import Activations, Buffers, aligned_zeros, padded
-from workbench.backends.numba.kv import NumbaKV
 from workbench.backends.numba.packing import NO_VECTOR, Matrix
 from workbench.backends.numba.rowwise import GEGLU, NORM, PLAIN, SWIGLU
 from workbench.backends.numba.tasks import TaskList, row_pieces
 from workbench.backends.numba.tiles import Arithmetic
 from workbench.backends.protocol import Batch, Floats, Ints, Operations
+from workbench.cache.pools import SlotIds
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, FORMATS, KV_FORMATS
 from workbench.model.kv_rounding import hadamard_span
+from workbench.model.layers import Group
 from workbench.model.rope import Rope
 
 # An array that the kernels read, and how to get its first rows for another step.
@@ -39,23 +41,38 @@ class Source(NamedTuple):
         return len(self.picks) or self.x.rows
 
 
-class View(NamedTuple):
-    """What attention takes in the layers that have one window."""
+class GroupInputs(NamedTuple):
+    """What the layers of one group need of a step, as the kernels take it."""
 
     plan: Plan
+    written: Ints
     blocks: Ints
     visible_spans_parts: tuple[NDArray[Any], ...]
 
 
+def _attention_scratch(group: Group, threads: int) -> tuple[Floats, ...]:
+    size = group.head_size
+    queries = most_block_rows(group) * (group.heads // group.kv_heads) + 1  # the last pair may be half empty
+    shapes = [
+        (queries, size),  # the queries
+        (size + KEYS, KEYS),  # a tile of keys
+        (KEYS, size),  # a tile of values
+        (queries, KEYS),  # a tile of scores
+        (queries, attention.MIXED + size),  # the segment's partial results
+    ]
+    return tuple(aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes)
+
+
 class NumbaOperations(Operations):
-    """One engine's KV store and scratch arrays. `begin` starts a step."""
+    """One engine's keys, values and scratch arrays. `slots` has each group's number. `begin` starts a step."""
 
     def __init__(
-        self, config: Config, ropes: list[Rope], context: int, threads: int, kv_type: str = DEFAULT_KV_TYPE
+        self, config: Config, ropes: list[Rope], slots: Sequence[int], threads: int, kv_type: str = DEFAULT_KV_TYPE
     ) -> None:
         self.config = config
         self.threads = threads  # that the next launch gets, which may be fewer
-        self.kv = NumbaKV(config, ropes, context, kv_type)
+        self.stores = [HostStore(group, ropes, n, kv_type) for group, n in zip(config.groups, slots, strict=True)]
+        self._is_8_bit = KV_FORMATS[kv_type].integers
         self.buffers = Buffers(threads)
         self.tasks = TaskList()
         self.inputs: list[Input] = []
@@ -65,21 +82,11 @@ class NumbaOperations(Operations):
         self._most_threads = threads
         self._ropes = ropes
         self._gating = GEGLU if config.family.gelu else SWIGLU
-        size = config.head_size
-        group = config.heads // config.kv_heads
-        queries = most_block_rows(config) * group + 1  # the last pair may be half empty
-        shapes = [
-            (queries, size),  # the queries
-            (size + KEYS, KEYS),  # a tile of keys
-            (KEYS, size),  # a tile of values
-            (queries, KEYS),  # a tile of scores
-            (queries, attention.MIXED + size),  # the segment's partial results
-        ]
-        self._attention_scratch = tuple(aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes)
-        self._attention_shape = (config.kv_heads, group, size, float(config.attention_scale))
+        self._attention_scratch = [_attention_scratch(group, threads) for group in config.groups]
 
     def plans(self, batch: Batch) -> list[Plan]:
-        return [plan_attention(view, self.config, self._most_threads) for view in batch.views]
+        pairs = zip(batch.views, self.config.groups, strict=True)
+        return [plan_attention(view, group, self._most_threads) for view, group in pairs]
 
     def begin(self, batch: Batch, launch_after: float = 1, spare_cells: Sequence[int] = ()) -> None:
         """Work out what all layers of this step share. The queue is launched whenever it has `launch_after` tasks."""
@@ -87,23 +94,24 @@ class NumbaOperations(Operations):
         self._launch_after = launch_after
         self.batch = batch
         self._plans = self.plans(batch)
-        self._cells = self._input(lambda batch, _: batch.cells)
         self._wanted = self._input(lambda batch, _: batch.wanted)
-        self._views = [self._view(index, spare) for index, spare in enumerate(spare_cells or [0] * len(self._plans))]
+        self._groups = [self._group(index, spare) for index, spare in enumerate(spare_cells or [0] * len(self._plans))]
         rows = len(batch.tokens)
         positions = self._input(lambda batch, _: batch.positions)
         for rope in dict.fromkeys(self._ropes):
-            self._rotations[rope] = [self.buffers.take(rows, self.config.head_size) for _ in ("cosines", "sines")]
+            self._rotations[rope] = [self.buffers.take(rows, 2 * len(rope.frequencies)) for _ in ("cosines", "sines")]
             tables = (table.padded for table in self._rotations[rope])
             self._queue(heads.fill_rotations, row_pieces(rows), positions, rope.frequencies, rope.gains, *tables)
 
-    def _view(self, index: int, spare_cells: int) -> View:
+    def _group(self, index: int, spare_cells: int) -> GroupInputs:
         visible_spans_parts = (
             self._input(lambda batch, _: batch.views[index].visible, spare_cells),
             self._input(lambda batch, _: batch.views[index].spans),
             self._input(lambda _, plans: plans[index].parts),
         )
-        return View(self._plans[index], self._input(lambda _, plans: plans[index].blocks), visible_spans_parts)
+        written = self._input(lambda batch, _: batch.views[index].written)
+        blocks = self._input(lambda _, plans: plans[index].blocks)
+        return GroupInputs(self._plans[index], written, blocks, visible_spans_parts)
 
     def end(self) -> None:
         """Let go of the step's arrays, and of what an error has left in the queue."""
@@ -252,46 +260,57 @@ class NumbaOperations(Operations):
         self._queue(experts.combine, pieces, results.padded, routes.places, routes.shares, added, x.width, out.padded)
         return out
 
-    def _on_heads(self, kernel: Any, qkv: Activations, *arguments: Any) -> Activations:
-        config = self.config
+    def _on_heads(self, kernel: Any, layer: int, qkv: Activations, *arguments: Any) -> Activations:
+        shape = self.config.layer_descriptions[layer]
         out = self.buffers.take(qkv.rows, qkv.width)
-        shape = (qkv.rows, (config.heads + config.kv_heads) * config.head_size, qkv.width, config.head_size)
-        self._queue(kernel, row_pieces(qkv.rows), qkv.padded, *arguments, shape, out.padded)
+        sizes = (qkv.rows, (shape.heads + shape.kv_heads) * shape.head_size, qkv.width, shape.head_size)
+        self._queue(kernel, row_pieces(qkv.rows), qkv.padded, *arguments, sizes, out.padded)
         return out
 
-    def norm_heads(self, qkv: Activations, weight: Floats) -> Activations:
-        return self._on_heads(heads.norm_heads, qkv, weight, float(self.config.norm_eps))
+    def norm_heads(self, layer: int, qkv: Activations, weight: Floats) -> Activations:
+        return self._on_heads(heads.norm_heads, layer, qkv, weight, float(self.config.norm_eps))
 
     def rope(self, layer: int, qkv: Activations) -> Activations:
-        return self._on_heads(heads.rope, qkv, *(table.padded for table in self._rotations[self._ropes[layer]]))
+        tables = (table.padded for table in self._rotations[self._ropes[layer]])
+        return self._on_heads(heads.rope, layer, qkv, *tables)
 
-    def _as_cached(self, x: Activations, width: int) -> Activations:
-        """The heads in the first `width` columns, turned into the cache's basis, or back from it."""
-        if not KV_FORMATS[self.kv.kv_type].integers:
+    def _as_cached(self, x: Activations, width: int, head_size: int) -> Activations:
+        """Turn the heads in the first `width` columns into the cache's basis, or back from it."""
+        if not self._is_8_bit:
             return x
         out = self.buffers.take(x.rows, width)
-        span = hadamard_span(self.config.head_size)
+        span = hadamard_span(head_size)
         self._queue(kv_kernels.hadamard, row_pieces(x.rows), x.padded, x.rows, width, span, out.padded)
         return out
 
     def store_kv(self, layer: int, qkv: Activations) -> None:
-        qkv = self._as_cached(qkv, qkv.width)
-        cache = (self.kv.keys[layer], self.kv.values[layer])
-        sizes = (self.config.heads, self.config.head_size)
-        self._queue(kv_kernels.store_kv, row_pieces(qkv.rows), qkv.padded, self._cells, *cache, *sizes)
+        number = self.config.group_of[layer]
+        group = self.config.groups[number]
+        store = self.stores[number]
+        if len(slots := self._groups[number].written):
+            qkv = self._as_cached(qkv, qkv.width, group.head_size)
+            arguments = (slots, store.keys[layer], store.values[layer], group.heads, group.head_size)
+            self._queue(kv_kernels.store_kv, row_pieces(qkv.rows), qkv.padded, *arguments)
+
+    def read_kv(self, layer: int, slots: SlotIds) -> tuple[Floats, Floats]:
+        self.launch()
+        return self.stores[self.config.group_of[layer]].read(layer, slots)
 
     def attend(self, layer: int, qkv: Activations) -> Activations:
-        config = self.config
-        shape = self._attention_shape
-        view = self._views[config.view_of(layer)]
-        partials = self.buffers.take(view.plan.slots * config.heads, attention.MIXED + config.head_size)
-        out = self.buffers.take(qkv.rows, config.heads * config.head_size)
-        queries = self._as_cached(qkv, out.width)
-        inputs = (queries.padded, self.kv.keys[layer], self.kv.values[layer], view.visible_spans_parts)
-        pieces = len(view.plan.parts) * config.kv_heads
-        self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch, partials.padded)
-        self._queue(attention.finish, len(view.blocks), view.blocks, shape, partials.padded, out.padded)
-        return self._as_cached(out, out.width)
+        number = self.config.group_of[layer]
+        group = self.config.groups[number]
+        store = self.stores[number]
+        step = self._groups[number]
+        size = group.head_size
+        shape = (group.kv_heads, group.heads // group.kv_heads, size, float(self.config.attention_scale))
+        partials = self.buffers.take(step.plan.slots * group.heads, attention.MIXED + size)
+        out = self.buffers.take(qkv.rows, group.heads * size)
+        queries = self._as_cached(qkv, out.width, size)
+        inputs = (queries.padded, store.keys[layer], store.values[layer], step.visible_spans_parts)
+        pieces = len(step.plan.parts) * group.kv_heads
+        self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch[number], partials.padded)
+        self._queue(attention.finish, len(step.blocks), step.blocks, shape, partials.padded, out.padded)
+        return self._as_cached(out, out.width, size)
 
     def wanted_rows(self, x: Activations) -> Activations | None:
         if not len(self._wanted):

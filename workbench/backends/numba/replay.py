@@ -32,13 +32,17 @@ class Recordings:
         self._ops = ops
         self._weights = weights
         self._kept: dict[Hashable, Recording] = {}
+        self._slots = [store.slots for store in ops.stores]
 
     def run(self, forward: Forward, batch: Batch) -> Floats | None:
         """A step in one launch. Its logits are valid until the next step."""
+        if (slots := [store.slots for store in self._ops.stores]) != self._slots:  # a store has grown, and so moved
+            self._kept = {}
+            self._slots = slots
         plans = self._ops.plans(batch)
         spare_cells = [-len(view.visible) % CELLS_STEP for view in batch.views]
         sizes = (
-            (len(view.visible) + spare, len(plan.blocks), len(plan.parts), plan.slots)
+            (len(view.written), len(view.visible) + spare, len(plan.blocks), len(plan.parts), plan.slots)
             for view, spare, plan in zip(batch.views, spare_cells, plans, strict=True)
         )
         shape = (forward, len(batch.tokens), len(batch.wanted), *sizes)

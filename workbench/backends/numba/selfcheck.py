@@ -14,6 +14,7 @@ from workbench.backends import reference
 from workbench.backends.numba import select_isa
 from workbench.backends.numba.targets import TARGETS
 from workbench.backends.protocol import Batch, Floats, Ints
+from workbench.cache.views import SequenceView, View
 from workbench.files import write_bytes
 from workbench.model.blocks import random_blocks
 from workbench.model.config import Config
@@ -39,15 +40,17 @@ def _floats(*shape: int) -> Floats:
 
 
 def _batch(rows: Ints) -> Batch:
-    spans = np.stack([0 * rows, rows + 1], axis=1)
-    return Batch(rows, rows, CELLS[rows], ROWS[: len(rows) : 2], CELLS.astype(np.int32), spans, 0 * rows)
+    """These are the last rows of one sequence, whose slots are CELLS."""
+    past, new = np.split(CELLS.astype(np.int32), [rows[0]])
+    view = View.of([SequenceView(np.arange(len(rows)), past, new, 0 * rows, 0, ROWS.copy)])
+    return Batch(rows, rows, ROWS[: len(rows) : 2], [view])
 
 
 def _operations(kv_type: str = DEFAULT_KV_TYPE) -> Any:
     from workbench.backends.numba.operations import NumbaOperations  # only now is the target set
     from workbench.backends.numba.packing import Packer
 
-    ops = NumbaOperations(CONFIG, [ROPE], len(ROWS), 2, kv_type)
+    ops = NumbaOperations(CONFIG, [ROPE], [len(ROWS)], 2, kv_type)
     ops.threads = 1  # the work is cut as for two, but other children have the other cores
     ops.begin(_batch(ROWS))
     return ops, Packer()
@@ -94,7 +97,7 @@ def rows() -> Cases:
     qk, v = np.split(heads, [CONFIG.heads + CONFIG.kv_heads], axis=1)
     weight = _floats(*qk.shape[1:])
     qkv = ops.from_numpy(heads.reshape(len(ROWS), -1))
-    normed = ops.norm_heads(qkv, pack(from_floats("norm", weight.ravel())))
+    normed = ops.norm_heads(0, qkv, pack(from_floats("norm", weight.ravel())))
     yield normed, np.concatenate([reference.norm(qk, weight, CONFIG.norm_eps), v], axis=1)
     yield ops.rope(0, qkv), np.concatenate([reference.rope(qk, ROWS, ROPE.frequencies), v], axis=1)
 

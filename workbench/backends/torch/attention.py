@@ -6,29 +6,29 @@ from torch.nn import functional
 from workbench.backends.torch.inputs import Lists
 from workbench.backends.torch.layouts import LayerKV
 from workbench.backends.torch.plain import gathered, narrowed, transformed
-from workbench.model.config import Config
+from workbench.model.layers import Group
 
 # Sequences that share a prompt each get a copy of it, so a call takes only as many as fit in so many values.
 MOST_GATHERED = {"cpu": 1 << 20, "gpu": 1 << 26}
 
 
 class GroupAttention:
-    """For one group of sequences in one step. What all layers share is worked out once."""
+    """Attention for some sequences of one step. What all the `layers` of a group share is worked out once."""
 
-    def __init__(self, config: Config, lists: Lists, dtype: torch.dtype) -> None:
+    def __init__(self, layers: Group, scale: float, lists: Lists, dtype: torch.dtype) -> None:
         device = lists.cells.device
         cells = lists.cells.shape[1]
-        self._scale = config.attention_scale
+        self._scale = scale
         # The heads that share K and V become extra rows. `enable_gqa` with a mask would take the slow math kernel.
-        heads = torch.arange(config.heads, device=device).view(config.kv_heads, -1, 1)
-        places = (lists.rows[:, None, None] * config.heads + heads).flatten(2)  # (sequences, kv_heads, those rows)
+        heads = torch.arange(layers.heads, device=device).view(layers.kv_heads, -1, 1)
+        places = (lists.rows[:, None, None] * layers.heads + heads).flatten(2)  # (sequences, kv_heads, those rows)
         # Built from each row's span. `is_causal` aligns to the top left, which is wrong once the cache holds tokens.
         # Its rows are aligned, or the fused kernel would copy it in every layer.
         columns = torch.arange(cells + -cells % 16, device=device)
         hidden = (columns < lists.starts[:, :, None]) | (columns >= lists.stops[:, :, None])
         mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill(hidden, -torch.inf)
         mask = mask.repeat(1, heads.shape[1], 1)[:, None, :, :cells]  # (sequences, 1, those rows, cells)
-        each = cells * 2 * config.kv_heads * config.head_size
+        each = cells * 2 * layers.kv_heads * layers.head_size
         step = max(1, MOST_GATHERED["cpu" if mask.is_cpu else "gpu"] // each)
         self._calls = list(zip(places.split(step), lists.cells.split(step), mask.split(step), strict=True))
 

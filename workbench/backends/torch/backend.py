@@ -12,17 +12,18 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workbench.backends.numba import threads as thread_pool
-from workbench.backends.protocol import Backend, Batch, Forward, GraphCounts
+from workbench.backends.protocol import Backend, Batch, Forward, GraphCounts, kv_bytes
+from workbench.backends.torch.arrays import TorchArrays
 from workbench.backends.torch.devices import free_bytes, out_of_memory, resolve_device
 from workbench.backends.torch.graphs import CudaRecorder, Graphs
 from workbench.backends.torch.inputs import FEW_ROWS, Inputs, Plan, Shape
 from workbench.backends.torch.kernels import triton_kernels
-from workbench.backends.torch.kv import TYPE_NAMES, TorchKV
 from workbench.backends.torch.matrices import pack, packed_bytes, quantised_factors
 from workbench.backends.torch.operations import TorchOperations
 from workbench.backends.torch.plain import rotations
 from workbench.backends.torch.sampling import chosen_tokens
 from workbench.backends.torch.selfcheck import Checks, checked
+from workbench.backends.torch.store import TYPE_NAMES, TorchStore
 from workbench.errors import FallbackWarning
 from workbench.model.model import Model
 from workbench.model.rope import Rope
@@ -36,25 +37,26 @@ _one_step = threading.RLock()
 
 
 class TorchBackend(Backend):
-    kv: TorchKV
+    stores: list[TorchStore]
     samples = True
 
     def __init__(
         self,
         model: Model,
         ropes: list[Rope],
-        context: int,
+        slots: list[int],
         threads: int | None,
         device: str,
         cuda_graphs: bool | None,
         kv_type: str | None = None,
     ) -> None:
         self.config = model.config
-        self.context = context
+        self._slots = slots  # of each store, as the graphs know them
         self.threads = thread_pool.thread_count(threads)
         self._survive_fork()
         self._device = resolve_device(device)
         self.device = str(self._device)
+        self.arrays = TorchArrays(self._device)
         self._on_gpu = self._device.type == "cuda"
         self._dtype = PRECISION[self._device.type]
         self.precision = TYPE_NAMES[self._dtype]
@@ -66,7 +68,7 @@ class TorchBackend(Backend):
         self.counts = GraphCounts()
         # Naming only fused kernels turns a silent fall to the slow one into an error.
         self._attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-        if self._on_gpu and self.config.head_size % 8:
+        if self._on_gpu and any(group.head_size % 8 for group in self.config.groups):
             message = "Attention is slow: the fused kernels need a head size that is a multiple of 8."
             warnings.warn(message, FallbackWarning, stacklevel=3)
             self._attention = [SDPBackend.MATH]
@@ -90,7 +92,7 @@ class TorchBackend(Backend):
         key = (self.device, dtype)
         needs = {
             "the weights": 0 if model.is_packed(key) else sum(packed_bytes(t, dtype) for t in model.weights),
-            f"a context of {self.context:,}": self.context * config.kv_bytes_per_token(kv_type),
+            "the context": kv_bytes(config, self._slots, kv_type),
         }
         refusal = out_of_memory(device, needs, "Lower the context, or use quantised weights or a smaller model.")
         if sum(needs.values()) > free_bytes(device):
@@ -100,9 +102,15 @@ class TorchBackend(Backend):
             self._ropes = ropes
             self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in set(ropes)}
             self._gains = {rope: torch.tensor(rope.gains, dtype=torch.float32, device=device) for rope in set(ropes)}
-            self.kv = TorchKV(config, [self._frequencies[rope] for rope in ropes], self.context, kv_type)
-            checks = Checks(config, device, dtype, kv_type)
-            self.kernels = checked(triton_kernels(device), checks, quantised_factors(self.weights))
+            frequencies = [self._frequencies[rope] for rope in ropes]
+            self.stores = [
+                TorchStore(group, frequencies, slots, kv_type)
+                for group, slots in zip(config.groups, self._slots, strict=True)
+            ]
+            self.kernels = triton_kernels(device)
+            for group in config.groups:
+                checks = Checks(config, group, device, dtype, kv_type)
+                self.kernels = checked(self.kernels, checks, quantised_factors(self.weights))
         except torch.OutOfMemoryError:
             raise refusal from None
 
@@ -124,12 +132,14 @@ class TorchBackend(Backend):
         step = Inputs.split(flat, shape)
         by_rope = {rope: rotations(step.positions, own) * self._gains[rope] for rope, own in self._frequencies.items()}
         turns = [by_rope[rope] for rope in self._ropes]
-        logits = forward(TorchOperations(self.config, self.kernels, self._dtype, self.kv, turns, step), self.weights)
+        ops = TorchOperations(self.config, self.kernels, self._dtype, self.stores, turns, step)
+        logits = forward(ops, self.weights)
         return chosen_tokens(logits, step.draws) if greedy and logits is not None else logits
 
     def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
         plan = Plan(batch, FEW_ROWS if self.kernels.attend else 0)
-        graphed = self.cuda_graphs and not eager and len(plan.shape.groups) <= MOST_GRAPHED_GROUPS
+        kinds = max(len(view.groups) for view in plan.shape.views)
+        graphed = self.cuda_graphs and not eager and kinds <= MOST_GRAPHED_GROUPS
         shape = plan.shape.padded() if graphed else plan.shape
         greedy = greedy and shape.wanted > 0
 
@@ -138,9 +148,13 @@ class TorchBackend(Backend):
 
         try:
             with _one_step, self._active():
+                if (slots := [store.slots for store in self.stores]) != self._slots:  # a store has grown, and so moved
+                    self.wait()
+                    self.graphs.forget()
+                    self._slots = slots
                 # From pinned memory, the copy joins the device's queue. torch reuses the memory only after that.
                 flat = torch.empty(sum(shape.field_sizes), dtype=torch.int64, pin_memory=self._on_gpu)
-                plan.write(flat.numpy(), shape, self.context)
+                plan.write(flat.numpy(), shape, slots)
                 if graphed:
                     if self.graphs.will_capture((shape, greedy)):
                         self.wait()  # the clock leaves a capture out, but must count the earlier steps in the queue
@@ -162,7 +176,7 @@ class TorchBackend(Backend):
     def _working_bytes(self, shape: Shape) -> int:
         """The feed-forward activations, the mask and the logits."""
         config = self.config
-        mask = sum(map(math.prod, shape.groups)) * config.heads // config.kv_heads
+        mask = sum(math.prod(group) for view in shape.views for group in view.groups) * config.heads // config.kv_heads
         return 4 * (
             shape.rows * 5 * config.ffn_width
             + shape.rows * 2 * config.experts_used * config.width

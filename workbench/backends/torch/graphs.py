@@ -91,6 +91,12 @@ class Graphs:
         self._replays: dict[Hashable, Replay] = {}
         self._failed: set[Hashable] = set()
 
+    def forget(self) -> None:
+        """Drop all graphs, because memory that they use has moved. Later graphs get a new memory pool."""
+        self._replays.clear()
+        if isinstance(self.recorder, CudaRecorder):
+            self.recorder = CudaRecorder()
+
     def will_capture(self, key: Hashable) -> bool:
         """Whether the next `run` with this key records a graph."""
         return self.recorder is not None and key not in self._replays and key not in self._failed

@@ -5,7 +5,7 @@ Three operations do nothing at first, because a kernel of the next can do their 
 for the next norm, and `norm_heads` and `rope` wait for `store_kv`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
@@ -15,8 +15,9 @@ from workbench.backends.torch import plain
 from workbench.backends.torch.attention import GroupAttention
 from workbench.backends.torch.inputs import Inputs
 from workbench.backends.torch.kernels import Kernels
-from workbench.backends.torch.kv import TorchKV
 from workbench.backends.torch.matrices import Matrix
+from workbench.backends.torch.store import TorchStore
+from workbench.cache.pools import SlotIds
 from workbench.model.config import Config
 
 ROOMY = 2.0**15  # half of what float16 holds
@@ -36,6 +37,7 @@ class PendingHeads:
     """`qkv`, whose queries and keys are still to be normalised by `weight` and rotated by `turns`."""
 
     qkv: torch.Tensor  # (rows, heads + 2 kv_heads, size)
+    kv_heads: int
     weight: torch.Tensor | None = None
     turns: torch.Tensor | None = None
     queries: torch.Tensor | None = None  # as `store_kv` has left them for `attend`
@@ -48,16 +50,24 @@ class TorchOperations(Operations):
     """One step's operations. Activations are float32; only what enters a matmul or attention is `dtype`."""
 
     def __init__(
-        self, config: Config, kernels: Kernels, dtype: torch.dtype, kv: TorchKV, turns: list[torch.Tensor], step: Inputs
+        self,
+        config: Config,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        stores: list[TorchStore],
+        turns: list[torch.Tensor],
+        step: Inputs,
     ) -> None:
         self.config = config
         self.kernels = kernels
         self.dtype = dtype
-        self.kv = kv
+        self.stores = stores
         self.turns = turns  # by layer
         self.step = step
-        self.views = [step, *step.others]
-        self.groups = [[GroupAttention(config, lists, dtype) for lists in view.groups] for view in self.views]
+        self.gathering = [  # for each group of layers
+            [GroupAttention(layers, config.attention_scale, lists, dtype) for lists in view.groups]
+            for layers, view in zip(config.groups, step.views, strict=True)
+        ]
         self._prepared = plain.prepared_type(config, dtype)
 
     def _value(self, x: Activations) -> torch.Tensor:
@@ -65,11 +75,13 @@ class TorchOperations(Operations):
         if isinstance(x, PendingSum):
             return x.x if x.y is None else x.x.add(x.y, alpha=x.scale)
         if isinstance(x, PendingHeads):
-            return plain.rope(x.qkv, x.weight, self.config.norm_eps, x.turns, self.config.kv_heads).flatten(1)
+            return plain.rope(x.qkv, x.weight, self.config.norm_eps, x.turns, x.kv_heads).flatten(1)
         return x.float()
 
-    def _heads(self, qkv: Activations) -> torch.Tensor:
-        return self._value(qkv).unflatten(1, (-1, self.config.head_size))
+    def _heads(self, layer: int, qkv: Activations) -> PendingHeads:
+        """Return `qkv` cut into heads, with nothing pending."""
+        shape = self.config.layer_descriptions[layer]
+        return PendingHeads(self._value(qkv).unflatten(1, (-1, shape.head_size)), shape.kv_heads)
 
     def embed(self, table: Matrix) -> Activations:
         return table.rows(self.step.tokens) * self.config.input_scale
@@ -98,32 +110,35 @@ class TorchOperations(Operations):
         x.y = None
         return self.matmul(normed, matrix)
 
-    def norm_heads(self, qkv: Activations, weight: torch.Tensor) -> Activations:
-        return PendingHeads(self._heads(qkv), weight)
+    def norm_heads(self, layer: int, qkv: Activations, weight: torch.Tensor) -> Activations:
+        return replace(self._heads(layer, qkv), weight=weight)
 
     def rope(self, layer: int, qkv: Activations) -> Activations:
-        if isinstance(qkv, PendingHeads) and qkv.turns is None:
-            return PendingHeads(qkv.qkv, qkv.weight, self.turns[layer])
-        return PendingHeads(self._heads(qkv), None, self.turns[layer])
+        heads = qkv if isinstance(qkv, PendingHeads) and qkv.turns is None else self._heads(layer, qkv)
+        return replace(heads, turns=self.turns[layer], queries=None)
 
     def store_kv(self, layer: int, qkv: Activations) -> None:
-        qkv = qkv if isinstance(qkv, PendingHeads) else PendingHeads(self._heads(qkv))
+        qkv = qkv if isinstance(qkv, PendingHeads) else self._heads(layer, qkv)
         turns = torch.ones_like(self.turns[layer]) if qkv.turns is None else qkv.turns
-        kv = self.kv.layers[layer]
-        eps = self.config.norm_eps
-        qkv.queries = self.kernels.rope_store(qkv.qkv, qkv.weight, eps, turns, kv, self.step.cells, self.dtype)
+        group = self.config.group_of[layer]
+        target = (self.stores[group].layers[layer], self.step.views[group].written)
+        qkv.queries = self.kernels.rope_store(qkv.qkv, qkv.weight, self.config.norm_eps, turns, *target, self.dtype)
+
+    def read_kv(self, layer: int, slots: SlotIds) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.stores[self.config.group_of[layer]].read_tensors(layer, slots)
 
     def attend(self, layer: int, qkv: Activations) -> Activations:
-        kv = self.kv.layers[layer]
+        group = self.config.group_of[layer]
+        kv = self.stores[group].layers[layer]
         q = qkv.queries if isinstance(qkv, PendingHeads) else None
         if q is None:
-            q = plain.narrowed(plain.transformed(self._heads(qkv)[:, : self.config.heads], kv), self.dtype).contiguous()
+            q = self._heads(layer, qkv).qkv[:, : self.config.groups[group].heads]
+            q = plain.narrowed(plain.transformed(q, kv), self.dtype).contiguous()
         out = torch.empty_like(q)  # the step's padding rows are left as they come: no real row depends on them
-        view = self.config.view_of(layer)
-        paged = self.views[view].paged
+        paged = self.step.views[group].paged
         if self.kernels.attend and len(paged.rows):
             self.kernels.attend(q, kv, paged, self.config.attention_scale, out)
-        for attend in self.groups[view]:
+        for attend in self.gathering[group]:
             attend(q, kv, out)
         return out.flatten(1)
 
@@ -154,3 +169,9 @@ class TorchOperations(Operations):
 
     def to_numpy(self, x: Activations) -> Floats:
         return self._value(x).to("cpu", copy=True).numpy()
+
+    def from_array(self, values: torch.Tensor) -> Activations:
+        return values.contiguous()
+
+    def to_array(self, x: Activations) -> torch.Tensor:
+        return self._value(x).clone()

@@ -15,11 +15,12 @@ from workbench.backends.torch import plain
 from workbench.backends.torch.attention import GroupAttention
 from workbench.backends.torch.inputs import Lists
 from workbench.backends.torch.kernels import Kernels
-from workbench.backends.torch.kv import empty_cache
 from workbench.backends.torch.layouts import LayerKV
 from workbench.backends.torch.matrices import QuantisedMatrix
+from workbench.backends.torch.store import empty_cache
 from workbench.errors import FallbackWarning, first_line
 from workbench.model.config import Config
+from workbench.model.layers import Group
 
 ROWS = 3
 COMPARED_ROWS = 1024
@@ -35,6 +36,7 @@ class Checks:
     """A method for each kernel, which raises if it disagrees with its twin."""
 
     config: Config
+    group: Group  # the layers whose attention is checked
     device: torch.device
     dtype: torch.dtype
     kv_type: str
@@ -48,7 +50,7 @@ class Checks:
         return torch.as_tensor(values).to(self.device)
 
     def _cache(self, cells: int) -> LayerKV:
-        return empty_cache(self.config, (cells,), self.kv_type, self.device)
+        return empty_cache(self.group, (cells,), self.kv_type, self.device)
 
     def add_norm(self, kernel: Callable[..., Any]) -> None:
         x, y = self._random(2, ROWS, self.config.width)
@@ -65,9 +67,9 @@ class Checks:
 
     def rope_store(self, kernel: Callable[..., Any]) -> None:
         config = self.config
-        size = config.head_size
-        qkv = self._random(ROWS, config.heads + 2 * config.kv_heads, size)
-        weight = self._random((config.heads + config.kv_heads) * size) if config.family.qk_norm else None
+        size = self.group.head_size
+        qkv = self._random(ROWS, self.group.heads + 2 * self.group.kv_heads, size)
+        weight = self._random((self.group.heads + self.group.kv_heads) * size) if config.family.qk_norm else None
         turns = plain.rotations(self._integers([0, 5, 70_000]), self._random(size // 2).double())
         results = []
         for store in (kernel, plain.rope_store):
@@ -87,12 +89,15 @@ class Checks:
         cells = self._integers(torch.randperm(depth, generator=self._seeded))
         rows, starts, stops = self._integers([[2, 0, 1], [0, depth // 3, 7], [depth, depth - 5, 8]])
         # Scores spread by 3, whatever the model's scale, so that a few cells stand out and a lost one shows.
-        q = self._random(ROWS, config.heads, config.head_size) * (3 / config.attention_scale / config.head_size**0.5)
+        q = self._random(ROWS, self.group.heads, self.group.head_size) * (
+            3 / config.attention_scale / self.group.head_size**0.5
+        )
         q = q.to(self.dtype)
         got = torch.zeros_like(q)
         expected = torch.zeros_like(q)
         kernel(q, kv, Lists(rows, starts, stops, cells), config.attention_scale, got)
-        GroupAttention(config, Lists(rows[None], starts[None], stops[None], cells[None]), self.dtype)(q, kv, expected)
+        lists = Lists(rows[None], starts[None], stops[None], cells[None])
+        GroupAttention(self.group, config.attention_scale, lists, self.dtype)(q, kv, expected)
         _agree(got, expected, TOLERANCE_8_BIT if kv.is_8_bit else TOLERANCE)
 
     def widen(self, kernel: Callable[..., Any], matrix: QuantisedMatrix) -> None:
@@ -142,7 +147,11 @@ def checked(kernels: Kernels, checks: Checks, matrices: Iterable[QuantisedMatrix
     for (name, case), arguments in cases.items():
         kernel = getattr(kernels, name)
         check = functools.partial(getattr(checks, name), kernel, *arguments)
-        if name not in failed and (why := _failure((kernel, checks, case), check)):
+        if (
+            kernel is not getattr(Kernels(), name)
+            and name not in failed
+            and (why := _failure((kernel, checks, case), check))
+        ):
             failed[name] = why
     for name, why in failed.items():
         message = f"The Triton kernel {name} failed its check, so slower plain torch runs: {why}"

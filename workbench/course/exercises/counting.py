@@ -1,14 +1,14 @@
 """Lists and engines that count an answer's work. Checkers use counts, because times depend on the machine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.backends.protocol import Floats
+from workbench.backends.protocol import Draw, Floats
+from workbench.cache.kv_cache import Prepared
 from workbench.course.exercises.judge import Wrong, tiny_model
 from workbench.engine.engine import Engine
-from workbench.engine.step import Step
 
 
 class CountedList(list[Any]):
@@ -62,11 +62,10 @@ class CountingEngine(Engine):
             f"Your function uses `engine.{name}`, which would do the work for you. Write it with `engine.step`."
         )
 
-    def step(self, step: Step) -> Floats:
-        logits = super().step(step)
-        self.rows.append(np.size(step.tokens))
-        self.logit_rows += len(logits)
-        return logits
+    def execute(self, prepared: Prepared, as_tokens: bool = False, draws: Sequence[Draw] = ()) -> Any:
+        self.rows.append(len(prepared.step.tokens))
+        self.logit_rows += len(prepared.step.wanted)
+        return super().execute(prepared, as_tokens, draws)
 
 
 def same_logits(got: Any, expected: Floats) -> bool:

@@ -7,9 +7,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from workbench.cache.cells import Cells
-from workbench.engine.prefill import batched
-from workbench.engine.step import Step, check, place
+from workbench.cache.views import SequenceView
+from workbench.engine.step import Step
 from workbench.errors import whole_number
 from workbench.lab.drawing.ideas import cells, heads, rope, routing, schedule, tiles, transformer
 from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, MOST_BARS, ORANGE, SKY, canvas, colour, first_of, styled
@@ -91,12 +90,11 @@ def shares(parts: dict[str, float], highlight: str, unit: str, title: str) -> Fi
 @styled
 def causal_mask(cached: int, rows: int) -> Figure:
     """What each row of a batch may see, as the engine works it out for a cache that holds `cached` tokens."""
-    pool = Cells(whole_number("cached", cached, 0, MOST_SQUARES) + whole_number("rows", rows, 1, MOST_SQUARES))
-    for start, count in [(0, cached), (cached, rows)]:
-        for step in batched([0] * count, start, 0, max(count, 1)):
-            batch = place(check(step, 1, pool), pool)
+    cells = whole_number("cached", cached, 0, MOST_SQUARES) + whole_number("rows", rows, 1, MOST_SQUARES)
+    past, new = np.split(np.arange(cells, dtype=np.int32), [cached])
+    view = SequenceView(np.arange(rows), past, new, np.zeros(rows, np.int64), 0, np.arange(cells).copy)
     keys = np.arange(cached + rows)
-    seen = (keys < batch.spans[:, 1:]) * np.where(keys < cached, 1, 2)
+    seen = view.mask * np.where(keys < cached, 1, 2)
     figure, axes = canvas(f"Each of {rows} rows sees the {cached} cached tokens, the rows before it, and itself", 3.2)
     edges = np.arange(cached + rows + 1) - 0.5
     palette = ListedColormap([FAINT, SKY, BLUE])

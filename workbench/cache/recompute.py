@@ -1,0 +1,74 @@
+"""Refill cells whose slots a sliding-window pool has given away, when a rewind or a fork needs them again.
+
+The cells still know their tokens, so the model simply runs over them again. It need not start at position 0. A token's
+K and V depend on one window of earlier tokens for each sliding-window layer before it, and the other layers read what
+their own pools still hold. Starting that many windows back therefore gives the very same bits.
+
+The tokens on the way need slots only while they are inside the window, so they take turns in a small ring of slots.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from workbench.cache.kv_cache import KVCache
+from workbench.cache.pools import SlotIds
+from workbench.cache.views import CheckedStep, Ints, SequenceView, View
+from workbench.cache.windows import WindowPool
+
+STEP_ROWS = 256
+
+
+def recompute_windows(
+    cache: KVCache, seq: int, position: int, run: Callable[[CheckedStep, list[View]], object]
+) -> None:
+    """Refill the missing cells that a row of `seq` at `position` would see. `run` runs one forward pass."""
+    index = cache.index[seq]
+    missing: dict[WindowPool, Ints] = {}  # places in the sequence
+    for window_pool in cache.window_pools:
+        start = index.place_of(position - window_pool.group.window + 1)
+        missing[window_pool] = start + window_pool.missing(index, start).nonzero()[0]
+    if not any(map(len, missing.values())):
+        return
+
+    all_missing = np.concatenate(list(missing.values()))
+    reach = sum(len(pool.group.layers) * (pool.group.window - 1) for pool in cache.window_pools)
+    first = index.place_of(index.position_at(all_missing.min()) - reach)
+    stop = int(all_missing.max()) + 1
+    cells = index.cells[:stop]
+    positions = cache.positions[cells].astype(np.int64)
+    places = np.arange(first, stop)
+
+    slots: list[SlotIds] = []  # for each pool, by place
+    starts: list[Ints] = []  # for each pool, by row: the first place that the row sees
+    for pool in cache.pools:
+        if isinstance(pool, WindowPool):
+            starts.append(positions.searchsorted(positions[first:] - pool.group.window + 1).clip(min=first))
+            ring = pool.free_slots(min(len(places), int((places - starts[-1]).max()) + STEP_ROWS))
+            slots.append(ring[np.arange(stop) % len(ring)])
+        else:
+            starts.append(np.zeros_like(places))
+            slots.append(cells)
+
+    for low in range(first, stop, STEP_ROWS):
+        high = min(low + STEP_ROWS, stop)
+        views = [
+            View.of([_view(by_place, by_row[low - first : high - first], positions, low)], writes=pool in missing)
+            for pool, by_place, by_row in zip(cache.pools, slots, starts, strict=True)
+        ]
+        tokens = cache.tokens[cells[low:high]].astype(np.int64)
+        run(CheckedStep(tokens, positions[low:high], np.empty(0, np.int64), {seq: np.arange(high - low)}), views)
+        cache.recomputed += high - low
+
+    for window_pool, refilled in missing.items():  # the ring now holds the last tokens that ran
+        window_pool.refill(cells[refilled], slots[cache.pools.index(window_pool)][refilled], refilled >= index.exact)
+
+
+def _view(slots: SlotIds, starts: Ints, positions: Ints, low: int) -> SequenceView:
+    """List what the rows from the place `low` on may see. `slots` and `positions` are by place."""
+    skipped = int(starts[0])
+    high = low + len(starts)
+    rows = np.arange(len(starts))
+    return SequenceView(
+        rows, slots[skipped:low], slots[low:high], starts - skipped, skipped, positions[skipped:high].copy
+    )
