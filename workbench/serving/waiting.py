@@ -42,7 +42,8 @@ class WaitingQueue:
     def add(self, request: Request) -> None:
         """Queue a request. One that was preempted gets its old place."""
         self._requests.add(request)
-        heapq.heappush(self._ready, (_key(request), request))
+        if not self._admission:  # otherwise `first` asks for the new order, whose ranks could equal this key
+            heapq.heappush(self._ready, (_key(request), request))
         self._must_ask = True
 
     def remove(self, request: Request) -> None:
