@@ -30,6 +30,17 @@ def test_a_real_load_test_leaves_results_and_a_chart(tmp_path, capsys):
     assert (tmp_path / "results/load-curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_longest_request_and_not_the_pool_sets_max_model_len(monkeypatch):
+    seen = []
+
+    def serve(engine, workload, **options):
+        seen.append((engine.context, engine.max_model_len - workload.longest))
+        return lab.serve(engine, workload, **options)
+
+    monkeypatch.setattr(load_test, "serve", serve)
+    assert status(f"{TINY} --rates 5 -c 5000") == 0 and seen == [(5000, 1)]
+
+
 @pytest.mark.slow
 def test_a_simulation_is_labelled_and_finds_a_rate_that_holds_from_few_requests(capsys):
     assert status("load -m llama-3-8b --simulate h100 --requests 50 --prompt-tokens 40 --answer-tokens 4") == 0

@@ -7,6 +7,7 @@ import workbench as wb
 from tests.conftest import ODD
 from workbench import lab
 from workbench.cache.cells import Cells
+from workbench.cache.windows import SLACK
 from workbench.cost.counting_cache import CountingCache
 from workbench.cost.step_model import Rates, StepModel
 from workbench.traffic.workloads import Call
@@ -43,31 +44,124 @@ def test_a_separate_decoder_waits_for_the_link_and_for_no_prompt(simple):
     assert times(lab.simulate(simple, workload)) == [[14, 25, 86], [86]]
 
 
-@pytest.mark.parametrize(("policy", "share_prefixes", "preempt"), list(itertools.product(lab.POLICIES, *[(0, 1)] * 2)))
-def test_it_is_the_real_engine_with_another_clock(model, monkeypatch, policy, share_prefixes, preempt):
-    """The real engine gets a clock that each of its steps moves on by the model's time."""
+def shortest_first(waiting):
+    return sorted(waiting, key=lambda request: request.answer_tokens)
+
+
+def smallest_first(waiting):
+    return sorted(waiting, key=lambda request: request.pending)
+
+
+def two_newest(waiting):
+    return waiting[::-1][:2]
+
+
+def real_and_simulated(model, monkeypatch, workload, **options):
+    """The real engine gets a clock that each of its steps moves on by the cost model's time."""
     rates = Rates(1e-3, 1e-4, 1e9, 1e9, 0.5, 1e8, 1e9)
     steps = StepModel("", model.config, lab.Cost.of(model), "f16", rates, cells=70)
     engine = wb.Engine(model, context=70)
-    real_step = engine.step
+    real_prepare = engine.prepare
     durations = []
 
-    def step(own):
-        seqs, wanted = np.array(own.seqs), np.array(own.want_logits)
-        shares = [(sum(seqs == seq), engine.length(seq), sum(wanted[seqs == seq])) for seq in set(own.seqs)]
+    def prepare(step):
+        seqs = np.array(step.seqs)
+        wanted = np.array(step.want_logits)
+        shares = [(sum(seqs == seq), engine.length(seq), sum(wanted[seqs == seq])) for seq in set(step.seqs)]
         durations.append(steps.seconds_of(shares))
-        return real_step(own)
+        return real_prepare(step)
 
-    monkeypatch.setattr(engine, "step", step)
+    monkeypatch.setattr(engine, "prepare", prepare)
     monkeypatch.setattr(engine, "clock", lambda: float(sum(durations)))
-    workload = lab.Workload.random(40, 60, 8, 10, burstiness=0.5, prefix_tokens=17, prefixes=2).asking(20)
-    options = {"policy": policy, "budget": 12, "share_prefixes": bool(share_prefixes), "preempt": bool(preempt)}
-    real = lab.serve(engine, workload, **options)
-    simulated = lab.simulate(steps, workload, **options)
-    for first, second in zip(real.requests, simulated.requests, strict=True):
-        assert np.allclose(first.token_times, second.token_times, rtol=1e-9)
-    assert real.preemptions == simulated.preemptions
+    return lab.serve(engine, workload, budget=12, **options), lab.simulate(steps, workload, budget=12, **options)
+
+
+def assert_same_times(first, second):
+    for one, other in zip(first.requests, second.requests, strict=True):
+        assert np.allclose(one.token_times, other.token_times, rtol=1e-9)
+        assert one.preemptions == other.preemptions
+
+
+def order(report, token):
+    """The requests by the time of their first token (0) or their last (-1)."""
+    return np.argsort([request.token_times[token] for request in report.requests], kind="stable").tolist()
+
+
+BURSTS = lab.Workload.random(40, 60, 8, 10, burstiness=0.5, prefix_tokens=17, prefixes=2).asking(20)
+
+
+@pytest.mark.parametrize(("policy", "share_prefixes", "preempt"), list(itertools.product(lab.POLICIES, *[(0, 1)] * 2)))
+def test_it_is_the_real_engine_with_another_clock(model, monkeypatch, policy, share_prefixes, preempt):
+    options = {"policy": policy, "share_prefixes": bool(share_prefixes), "preempt": bool(preempt)}
+    real, simulated = real_and_simulated(model, monkeypatch, BURSTS, **options)
+    assert_same_times(real, simulated)
     assert (real.preemptions > 0) == (preempt and policy != "one-at-a-time")
+
+
+@pytest.mark.parametrize("preempt", [False, True])
+@pytest.mark.parametrize(("admission", "priorities"), [(shortest_first, [0]), (None, [2, 0, 1]), (two_newest, [1, 0])])
+def test_requests_start_and_end_in_the_real_schedulers_order(model, monkeypatch, admission, priorities, preempt):
+    workload = BURSTS.at_rate(300)
+    in_arrival_order, _ = real_and_simulated(model, monkeypatch, workload, preempt=preempt)
+    ranked = workload.with_priorities(priorities)
+    real, simulated = real_and_simulated(model, monkeypatch, ranked, admission=admission, preempt=preempt)
+    for token in (0, -1):
+        assert order(simulated, token) == order(real, token) != order(in_arrival_order, token)
+    assert_same_times(real, simulated)
+    assert (real.preemptions > 0) == preempt
+
+
+@pytest.mark.parametrize("policy", lab.POLICIES)
+@pytest.mark.parametrize("admission", [None, shortest_first, smallest_first, two_newest])
+@pytest.mark.parametrize("options", [{}, {"share_prefixes": True}, {"machines": 2, "decode_machines": 1}])
+def test_many_decode_steps_at_once_miss_no_admission(simple, policy, admission, options):
+    """A preemption frees cells, in which another request than its victim may start at the very next step."""
+    workload = lab.Workload.random(40, 0.05, 20, 40, prefix_tokens=17, prefixes=2).with_priorities([2, 0, 1])
+    options = options | {"cells": 150, "preempt": True, "admission": admission}
+    fast = lab.simulate(simple, workload, policy, **options)
+    assert_same_times(fast, lab.simulate(simple, workload, lambda *given: lab.POLICIES[policy](*given), **options))
+    assert fast.preemptions or policy == "one-at-a-time"
+
+
+@pytest.mark.parametrize("machines", [{}, {"machines": 2}, {"machines": 2, "decode_machines": 1}])
+def test_shortest_job_first_lowers_the_mean_latency(simple, machines):
+    """The cells hold one request at a time, and the long answers come first."""
+    workload = lab.Workload([Call(0, 4, length) for length in [40] * 4 + [2] * 12])
+    usual = lab.simulate(simple, workload, cells=50, **machines)
+    shortest = lab.simulate(simple, workload, cells=50, admission=shortest_first, **machines)
+    assert shortest.times("latency").mean() < 0.6 * usual.times("latency").mean()
+    assert shortest.seconds == pytest.approx(usual.seconds, rel=0.05)
+
+
+@pytest.mark.parametrize("machines", [{}, {"machines": 2}, {"machines": 2, "decode_machines": 1}])
+def test_every_machine_serves_the_urgent_requests_first(simple, machines):
+    """The prompts are short, so with a decode machine the queue forms there."""
+    workload = lab.Workload([Call(0, 1, 30)] * 8).with_priorities([1] * 4 + [0] * 4)
+    assert set(order(lab.simulate(simple, workload, cells=35, **machines), -1)[:4]) == {4, 5, 6, 7}
+
+
+def test_a_decode_machine_gets_the_priorities(simple):
+    workload = lab.Workload([Call(0, 1, 30), Call(20, 1, 30), Call(40, 1, 30)]).with_priorities([1, 1, 0])
+    report = lab.simulate(simple, workload, cells=35, machines=2, decode_machines=1)
+    assert order(report, 0) == [0, 1, 2] and order(report, -1) == [0, 2, 1]
+
+
+def test_sliding_windows_leave_room_for_more_cells_if_requests_are_long():
+    found = wb.estimate("gemma-3-4b", "l4")
+    config = found.steps.config
+
+    def cells(prompt_tokens, steps=found, **options):
+        return lab.simulate(steps, lab.Workload([Call(0, prompt_tokens, 2)]), **options).conditions["cells"]
+
+    assert cells(500) == found.steps.cells
+    global_share = len(config.global_layers) / config.layers
+    kept = global_share + (1 - global_share) * (config.window + SLACK) / 32_000
+    assert cells(31_998) == pytest.approx(found.steps.cells / kept, abs=1)
+    assert cells(500, cells=cells(31_998)) == cells(31_998)
+    with pytest.raises(wb.WorkbenchError, match="cells must be"):
+        cells(500, cells=round(found.steps.cells / global_share))
+    llama = wb.estimate("llama-3-8b", "h100")
+    assert cells(8000, llama) == llama.steps.cells
 
 
 def test_a_model_that_does_not_fit_cannot_be_simulated():
@@ -106,19 +200,20 @@ def test_answers_of_one_token_need_no_decode_machine(simple):
 
 def test_counted_cells_are_those_of_the_real_cache():
     random = np.random.default_rng(0)
-    real, counted = Cells(4000, "index"), CountingCache(4000)
+    real = Cells(4000, "index")
+    counted = CountingCache(4000)
     lengths = {}
     for _ in range(600):
         seq = int(random.integers(8))
         if seq not in lengths and lengths:
             source = int(random.choice(list(lengths)))
             lengths[seq] = int(random.integers(lengths[source] + 1))
-            for cache in (real, counted):
-                cache.seq_cp(source, seq, 0, lengths[seq])
+            real.seq_cp(source, seq, 0, lengths[seq])
+            counted.fork(source, seq, lengths[seq])
         elif seq in lengths and random.random() < 0.3:
             del lengths[seq]
-            for cache in (real, counted):
-                cache.seq_rm(seq, 0, -1)
+            real.seq_rm(seq, 0, -1)
+            counted.release(seq)
         else:
             positions = lengths.get(seq, 0) + np.arange(random.integers(1, 9))
             lengths[seq] = int(positions[-1]) + 1

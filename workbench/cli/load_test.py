@@ -14,7 +14,7 @@ from workbench.cli.options import print_table
 from workbench.cost.calibration import calibrate
 from workbench.cost.devices import find_device
 from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
-from workbench.cost.simulator import simulate
+from workbench.cost.simulator import checked_cells, simulate
 from workbench.engine.engine import Engine
 from workbench.engine.model_runner import LongContextWarning
 from workbench.errors import WorkbenchError, real_number, whole_number
@@ -103,7 +103,8 @@ def _engine(arguments: Namespace, workload: Workload) -> Engine:
         announce(f"warning: A request exceeds the {model.config.context:,} tokens that the model was trained on.")
     settings = {"threads": arguments.threads, "device": arguments.device, "kv_type": arguments.kv_type}
     with warnings.catch_warnings(action="ignore", category=LongContextWarning):
-        return Engine(model, arguments.backend, cells, **settings)
+        # The longest request, and not the pool that all requests share, chooses Phi's RoPE factors.
+        return Engine(model, arguments.backend, cells, max_model_len=workload.longest + 1, **settings)
 
 
 def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
@@ -119,7 +120,7 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     if device:
         kv_type = arguments.kv_type or DEFAULT_KV_TYPE
         steps = estimate(arguments.model, device, arguments.type, kv_type=kv_type, context=workload.longest).steps
-        options["cells"] = arguments.context
+        options["cells"] = checked_cells(steps, workload, arguments.context)  # the same in every test of a search
     elif arguments.simulate is None:
         return partial(serve, _engine(arguments, workload), **options), ""
     else:
@@ -127,7 +128,6 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
         announce(repr(steps))
     doubt = f" ESTIMATE, not measured: a simulation of {steps.name}, whose steps err by about {steps.error:.0%}."
     server: Server = partial(simulate, steps, **options)
-    check_workload(workload, server(workload.first(1)).conditions["cells"])  # so that a refusal comes before any file
     return server, f"{doubt} {SEQUENCES_DOUBT}" if device else doubt
 
 

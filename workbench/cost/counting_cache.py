@@ -22,6 +22,7 @@ class CountingCache:
     def __init__(self, size: int) -> None:
         self.lock = threading.RLock()
         self.free = size
+        self.releases = 0  # how often a sequence has been released
         self._stretches: list[list[Stretch]] = [[] for _ in range(MAX_SEQS)]  # of each sequence, in position order
         self._growing: dict[int, Stretch] = {}
 
@@ -51,6 +52,7 @@ class CountingCache:
         return length
 
     def release(self, seq: int) -> None:
+        self.releases += 1
         self.free += self.held_only_by([seq])
         for stretch in self._stretches[seq]:
             del stretch.held[seq]

@@ -179,7 +179,7 @@ def estimate(
 
     weight_bytes = sum(found.sizes().values())
     working_bytes = _working_bytes(config, max(DEFAULT_BATCH_SIZE, concurrency))
-    # The simulator runs our scheduler, whose cells hold every layer.
+    # These cells hold every layer. The simulator adds what sliding windows save, which depends on its workload.
     cells = max(0, hardware.usable_bytes - weight_bytes - working_bytes) // config.kv_bytes_per_token(kv_type)
     rates = efficiency(hardware.kind).rates(hardware, config.layers, found.weight_type)
     name = f"{found.name} in {found.weight_type} on {hardware.title}"

@@ -18,6 +18,7 @@ from workbench.errors import WorkbenchError, real_number, truth_value, whole_num
 from workbench.serving.executor import Executor
 from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.request import Request
+from workbench.serving.waiting import Admission
 from workbench.traffic.driver import Report, Served, check_workload, served, settings
 from workbench.traffic.workloads import Call, Workload
 
@@ -29,6 +30,7 @@ class VirtualEngine(Executor):
 
     `arrivals` are the seconds at which requests will come. An engine that knows them takes many decode steps at once:
     a built-in policy repeats its plan until a request comes or ends, or the cells run out.
+    The step after a preemption is an exception, because a waiting request may start in the cells that were freed.
     """
 
     cache: CountingCache
@@ -43,6 +45,7 @@ class VirtualEngine(Executor):
         self._steps = steps
         self._receives = receives
         self._now = 0.0
+        self._expected_releases = 0  # the cache's count, if the scheduler releases only the requests that have ended
 
     def make_request(self, prompt: Any, params: SamplingParams) -> Request:
         return Request(list(prompt), params, model=None)
@@ -54,10 +57,12 @@ class VirtualEngine(Executor):
         self._now = max(self._now, second)
 
     def advance(self, plan: Plan, spare_rows: int) -> list[int]:
-        if self._arrivals and all(request.decoding for request, _ in reversed(plan)):
+        may_have_preempted = self.cache.releases > self._expected_releases
+        if self._arrivals and not may_have_preempted and all(request.decoding for request, _ in reversed(plan)):
             self._decode(plan, until=self._arrivals[bisect.bisect_right(self._arrivals, self._now)])
         else:
             self._step(plan)
+        self._expected_releases = self.cache.releases + sum(request.finished for request, _ in plan)
         return [rows for _, rows in plan]
 
     def _decode(self, plan: Plan, until: float) -> None:
@@ -100,7 +105,7 @@ def _on_machines(
     budget: int,
     *,
     receives: bool = False,
-    **options: bool,
+    **options: Any,
 ) -> list[Served]:
     """Requests are dealt out in turn. The machines never wait for each other, so each is simulated alone."""
     found: list[Any] = [None] * len(workload)
@@ -120,23 +125,57 @@ def _decoded_elsewhere(
     machines: int,
     link: float,
     preempt: bool,
+    admission: Admission | None,
 ) -> list[Served]:
     """After its first token, a request's K and V cross the link, and it joins a machine that only decodes."""
+    transfers = steps.cache_bytes([call.prompt_tokens for call in workload.calls]) / link
     handed = sorted(
-        (float(first.token_times[0]) + call.prompt_tokens * steps.cell_bytes / link, place, call)
+        (float(first.token_times[0] + transfers[place]), place, call)
         for place, (call, first) in enumerate(zip(workload.calls, firsts, strict=True))
         if call.answer_tokens > 1
     )
     if not handed:
         return list(firsts)
-    calls = [Call(second, call.prompt_tokens + 1, call.answer_tokens - 1) for second, _, call in handed]
+    calls = [
+        Call(second, call.prompt_tokens + 1, call.answer_tokens - 1, priority=call.priority)
+        for second, _, call in handed
+    ]
     rest = Workload(calls, max_tokens=workload.asked - 1)
     whole = list(firsts)
-    decoded = _on_machines(steps, cells, rest, machines, "chunked", cells, receives=True, preempt=preempt)
+    decoded = _on_machines(
+        steps, cells, rest, machines, "chunked", cells, receives=True, preempt=preempt, admission=admission
+    )
     for (_, place, _), own in zip(handed, decoded, strict=True):
         times = np.append(whole[place].token_times, own.token_times)
         whole[place] = replace(whole[place], token_times=times, preemptions=own.preemptions)
     return whole
+
+
+def _cells_for(steps: StepModel, lengths: Sequence[int]) -> int | None:
+    """Return the cells that one machine has for requests of these lengths.
+
+    A fit has its engine's cells. A device has as many as fit in its memory, and a sliding-window layer keeps only the
+    end of each sequence. So the longer the requests are, the less their mean token takes, and the more cells fit.
+    """
+    if isinstance(steps, Fit) or not steps.cells or not any(steps.config.windows):
+        return steps.cells
+    return int(steps.cells * (sum(lengths) * steps.cell_bytes / steps.cache_bytes(lengths).sum()))
+
+
+def checked_cells(steps: StepModel, workload: Workload, cells: int | None) -> int:
+    """Return `cells` or its default, or refuse a simulation that does not fit."""
+    if steps.cells == 0:
+        raise WorkbenchError(
+            f"There is no room for a cache with {steps.name}. Take a device with more memory, or smaller weights."
+        )
+    check_workload(workload)
+    if cells is None:
+        cells = _cells_for(steps, [call.prompt_tokens + call.answer_tokens for call in workload.calls])
+    in_best_case = _cells_for(steps, [max(steps.config.context, workload.longest + 1)])
+    most = math.inf if isinstance(steps, Fit) else in_best_case or math.inf  # another engine could have more
+    cells = whole_number(f"With {steps.name}, cells", cells, 1, most)
+    check_workload(workload, cells)
+    return cells
 
 
 def simulate(
@@ -148,6 +187,7 @@ def simulate(
     cells: int | None = None,
     share_prefixes: bool = False,
     preempt: bool = False,
+    admission: Admission | None = None,
     machines: int = 1,
     decode_machines: int = 0,
     link: float = 10.0,
@@ -160,27 +200,24 @@ def simulate(
     model = steps.steps if isinstance(steps, Estimate) else steps
     if not isinstance(model, StepModel):
         raise WorkbenchError(f"simulate takes what wb.calibrate or wb.estimate returns, not {steps!r:.40}.")
-    if model.cells == 0:
-        raise WorkbenchError(
-            f"There is no room for a cache with {model.name}. Take a device with more memory, or smaller weights."
-        )
     budget = model.budget if budget is None else budget
-    most = math.inf if isinstance(model, Fit) else model.cells or math.inf  # another engine could have more
-    cells = whole_number(f"With {model.name}, cells", model.cells if cells is None else cells, 1, most)
-    check_workload(workload, cells)
+    cells = checked_cells(model, workload, cells)
     whole_number("decode_machines", decode_machines, 0, whole_number("machines", machines, 1) - 1)
     bytes_a_second = GIGA * real_number("link", link, 1e-9)
-    options = {
+    options: dict[str, Any] = {
         "share_prefixes": truth_value("share_prefixes", share_prefixes),
         "preempt": truth_value("preempt", preempt),
+        "admission": admission,
     }
     if decode_machines:
         prompts = workload.asking(1)
         firsts = _on_machines(model, cells, prompts, machines - decode_machines, policy, budget, **options)
-        requests = _decoded_elsewhere(model, cells, workload, firsts, decode_machines, bytes_a_second, preempt)
+        requests = _decoded_elsewhere(
+            model, cells, workload, firsts, decode_machines, bytes_a_second, preempt, admission
+        )
     else:
         requests = _on_machines(model, cells, workload, machines, policy, budget, **options)
-    conditions = {"cost_model": model.name} | settings(policy, budget, cells, **options)
+    conditions = {"cost_model": model.name} | settings(workload, policy, budget, cells, **options)
     if machines > 1:
         conditions |= {"machines": machines, "decode_machines": decode_machines}
     if decode_machines:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.cache.windows import SLACK
 from workbench.cost.work import Cost
 from workbench.errors import WorkbenchError, whole_number
 from workbench.model.config import Config
@@ -74,7 +75,7 @@ class StepModel:
     kv_type: str
     rates: Rates
     error: float = math.nan
-    cells: int | None = None  # that the engine or the device has room for
+    cells: int | None = None  # that the engine has, or that fit on the device if every layer keeps every token
     budget: int = DEFAULT_BUDGET  # the token budget that a simulation has by default
 
     @cached_property
@@ -89,6 +90,14 @@ class StepModel:
     @cached_property
     def _layers_by_window(self) -> dict[int, int]:
         return Counter(self.config.windows)
+
+    def cache_bytes(self, lengths: Sequence[int]) -> NDArray[np.float64]:
+        """Return the bytes of K and V that our engine keeps for a sequence of each of these lengths."""
+        kept = sum(
+            layers * np.minimum(lengths, window + SLACK if window else math.inf)
+            for window, layers in self._layers_by_window.items()
+        )
+        return np.multiply(kept, self.cell_bytes) / self.config.layers
 
     def size_of(self, shares: Sequence[Share]) -> StepSize:
         cells = scores = 0.0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from workbench.measure.machine import LoadWatch
 from workbench.results.format import Measurement
 from workbench.serving.policies import Policy
 from workbench.serving.scheduler import DEFAULT_BUDGET
+from workbench.serving.waiting import Admission
 from workbench.traffic.driver import Report, Targets, check_reports, check_targets, check_workload, served, settings
 from workbench.traffic.workloads import Workload
 
@@ -27,12 +29,13 @@ def serve(
     *,
     share_prefixes: bool = False,
     preempt: bool = False,
+    admission: Admission | None = None,
 ) -> Report:
-    """Empty the engine, and serve the workload on it."""
+    """Empty the engine, and serve the workload on it. The options are those of `wb.Scheduler`."""
     if not isinstance(engine, Engine):
         raise WorkbenchError(f"serve takes an engine, not {engine!r:.40}. For a cost model, use simulate.")
-    check_workload(workload, engine.context)
-    options = {"share_prefixes": share_prefixes, "preempt": preempt}
+    check_workload(workload, engine.context, engine.length_limit)
+    options: dict[str, Any] = {"share_prefixes": share_prefixes, "preempt": preempt, "admission": admission}
     engine.reset()
     engine.decode(0)  # loads the kernels, so that no request waits for that
     engine.reset()
@@ -42,7 +45,7 @@ def serve(
             requests = served(engine, workload, policy, budget, **options)
     finally:
         engine.reset()
-    about = conditions(engine) | graphs.conditions() | settings(policy, budget, engine.context, **options)
+    about = conditions(engine) | graphs.conditions() | settings(workload, policy, budget, engine.context, **options)
     return Report(requests, workload.rate, "measured", about, watch.disturbed())
 
 

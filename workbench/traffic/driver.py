@@ -14,6 +14,7 @@ from workbench.serving.executor import EngineExecutor, Executor
 from workbench.serving.policies import Policy
 from workbench.serving.request import Request, Timed
 from workbench.serving.scheduler import Scheduler
+from workbench.serving.waiting import Admission
 from workbench.traffic.workloads import Workload
 
 
@@ -126,7 +127,8 @@ def check_reports(reports: Iterable[Report] | Report) -> list[Report]:
     return [instance_of("Each report", own, Report, "a result of lab.serve or lab.simulate") for own in found]
 
 
-def check_workload(workload: Workload, cells: int | None = None) -> None:
+def check_workload(workload: Workload, cells: int | None = None, max_model_len: float = math.inf) -> None:
+    """Refuse a workload with a request that the scheduler would refuse in the middle of the test."""
     if not isinstance(workload, Workload):
         raise WorkbenchError(
             f"This takes a workload, from lab.Workload.random or lab.read_trace, not {workload!r:.40}."
@@ -136,24 +138,47 @@ def check_workload(workload: Workload, cells: int | None = None) -> None:
             f"The longest request may need {workload.longest:,} cells, of which {workload.asked:,} are for max_tokens, "
             f"and there are {cells:,}. Scale the workload's lengths down, ask for fewer tokens, or give it more cells."
         )
+    if (tokens := workload.longest + 1) > max_model_len:  # an answer's last token counts here, but needs no cell
+        raise WorkbenchError(
+            f"The longest request may have {tokens:,} tokens, of which {workload.asked:,} are for max_tokens, and the "
+            f"engine's max_model_len is {max_model_len:,}. Scale the workload's lengths down, ask for fewer tokens, "
+            "or make the engine with a larger max_model_len."
+        )
 
 
-def settings(policy: str | Policy, budget: int, cells: int, share_prefixes: bool, preempt: bool) -> dict[str, Any]:
-    """As the conditions of a result."""
-    return {
-        "policy": getattr(policy, "__name__", str(policy)),
+def _name(choice: object) -> str:
+    return getattr(choice, "__name__", str(choice))
+
+
+def settings(
+    workload: Workload,
+    policy: str | Policy,
+    budget: int,
+    cells: int,
+    share_prefixes: bool,
+    preempt: bool,
+    admission: Admission | None,
+) -> dict[str, Any]:
+    """Return how a workload was served, as the conditions of a result."""
+    conditions = {
+        "policy": _name(policy),
         "batch_size": budget,
         "cells": cells,
         "admission": "preempt" if preempt else "reserve",
         "prefixes": "shared" if share_prefixes else "recomputed",
     }
+    if admission is not None:
+        conditions["admission_order"] = _name(admission)
+    if any(call.priority for call in workload.calls):
+        conditions["priorities"] = "used"
+    return conditions
 
 
 def served(
     engine: Engine | Executor, workload: Workload, policy: str | Policy, budget: int, **options: Any
 ) -> list[Served]:
     """Each request counts from its own second, even if a step is under way then. Idle time is skipped."""
-    check_workload(workload, engine.context)
+    check_workload(workload, engine.context, engine.length_limit)
     executor = engine if isinstance(engine, Executor) else EngineExecutor(engine)
     scheduler = Scheduler(executor, policy, budget, **options)
     calls = workload.calls
@@ -166,7 +191,7 @@ def served(
             executor.skip_to(calls[arrived].second)
         while arrived < len(calls) and (call := calls[arrived]).second <= executor.clock():
             lengths: dict[str, Any] = {"max_tokens": workload.asked, "answer_tokens": call.answer_tokens}
-            places[scheduler.submit(next(prompts), arrival=call.second, **lengths)] = arrived
+            places[scheduler.submit(next(prompts), arrival=call.second, priority=call.priority, **lengths)] = arrived
             arrived += 1
         for request, _ in scheduler.step():
             if request.error:  # its times would pass for those of a short answer

@@ -1,8 +1,9 @@
 """Workloads for load tests: when requests come, how long they are, and which prefixes they share."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -22,10 +23,14 @@ class Call(NamedTuple):
     prompt_tokens: int
     answer_tokens: int
     blocks: tuple[int, ...] = ()
+    priority: float = 0  # lower goes first, as in `Scheduler.submit`
+
+
+PriorityRule = Callable[[Call], float] | tuple[float, ...]
 
 
 class Recipe(NamedTuple):
-    """The arguments that a random workload was drawn with, and the factor on its lengths since."""
+    """The arguments that a random workload was drawn with, and what has been done to it since."""
 
     prompt_tokens: int
     answer_tokens: int
@@ -33,7 +38,8 @@ class Recipe(NamedTuple):
     prefix_tokens: int
     prefixes: int
     seed: int
-    length: float = 1.0
+    length: float = 1.0  # the factor on its lengths
+    priorities: tuple[PriorityRule, float] | None = None  # what `with_priorities` was given, and `length` at that time
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,8 +137,15 @@ class Workload:
             return self
         arguments = self.recipe._asdict()
         length = arguments.pop("length")
-        drawn = self.random(requests, **arguments).scaled(length=length)
-        return drawn.asking(self.max_tokens) if self.max_tokens else drawn
+        priorities = arguments.pop("priorities")
+        drawn = self.random(requests, **arguments)
+        calls = drawn.scaled(length=length).calls
+        if priorities:  # a function must see lengths on the scale that it was written for
+            rule, length_then = priorities
+            ranked = drawn.scaled(length=length_then).with_priorities(rule).calls
+            calls = [call._replace(priority=other.priority) for call, other in zip(calls, ranked, strict=True)]
+        longer = replace(self, calls=calls)
+        return longer.asking(self.max_tokens) if self.max_tokens else longer
 
     def at_rate(self, rate: float) -> Self:
         """The same pattern of arrivals, faster or slower."""
@@ -148,7 +161,10 @@ class Workload:
         def sized(tokens: int) -> int:
             return max(1, round(tokens * length)) if tokens else 0
 
-        calls = [Call(c.second * time, sized(c.prompt_tokens), sized(c.answer_tokens), c.blocks) for c in self.calls]
+        calls = [
+            Call(call.second * time, sized(call.prompt_tokens), sized(call.answer_tokens), call.blocks, call.priority)
+            for call in self.calls
+        ]
         max_tokens = self.max_tokens and sized(self.max_tokens)
         recipe = self.recipe and self.recipe._replace(length=self.recipe.length * length)
         return replace(self, calls=calls, block_tokens=sized(self.block_tokens), max_tokens=max_tokens, recipe=recipe)
@@ -158,6 +174,30 @@ class Workload:
         most = whole_number("max_tokens", max_tokens, 1, MOST_TOKENS)
         calls = [call._replace(answer_tokens=min(call.answer_tokens, most)) for call in self.calls]
         return replace(self, calls=calls, max_tokens=most)
+
+    def with_priorities(self, priorities: Callable[[Call], float] | Iterable[float]) -> Self:
+        """Return a copy in which each request has a priority. A lower one is admitted earlier and preempted later.
+
+        `priorities` is a function from a request to its priority, or a list that is dealt out in turn: with [0, 1, 1],
+        every third request is urgent.
+        """
+        rule: PriorityRule = ()
+        if callable(priorities):
+            rule = priorities
+        elif np.iterable(priorities) and not isinstance(priorities, str | bytes | Mapping):
+            rule = tuple(itertools.islice(priorities, MOST_REQUESTS))
+        if rule == ():
+            raise WorkbenchError(
+                "priorities must be a list of numbers, such as [0, 1, 1], or a function from a request to a number, "
+                f"not {priorities!r:.40}."
+            )
+        values = map(rule, self.calls) if callable(rule) else itertools.cycle(rule)
+        calls = [
+            call._replace(priority=real_number("A priority", value, -math.inf))
+            for call, value in zip(self.calls, values, strict=False)
+        ]
+        recipe = self.recipe and self.recipe._replace(priorities=(rule, self.recipe.length))
+        return replace(self, calls=calls, recipe=recipe)
 
     def prompts(self, vocab_size: int) -> Iterator[list[int]]:
         """Meaningless tokens for each call, made only when they are needed."""
