@@ -9,7 +9,7 @@ import workbench as wb
 from tests.support import all_logits, notebook, random_model, tokens
 from workbench.backends.numba import backend
 from workbench.cli import main
-from workbench.engine import decoding
+from workbench.engine import speculation
 from workbench.measure import turns
 from workbench.run import notebook_parameters, plan
 from workbench.serving import prefixes
@@ -39,7 +39,7 @@ def test_requests_that_wait_for_a_prefix_cost_nothing_meanwhile(model, monkeypat
 
 def test_guesses_are_looked_up_in_the_context_only(model, monkeypatch):
     monkeypatch.setattr(model.tokenizer, "end_tokens", frozenset())
-    searched = calls(monkeypatch, decoding, "guess")
+    searched = calls(monkeypatch, speculation, "guess")
     engine = wb.Engine(model, context=32)
     drafted, plain = ("".join(engine.generate([1, 2, 3], 300, keep=4, draft=draft)) for draft in ("lookup", None))
     assert drafted == plain and 16 < max(len(text) for text, _ in searched) <= 32
@@ -100,3 +100,10 @@ def test_a_lessons_estimate_reaches_the_terminal(tmp_path, capsys):
     )
     assert main(["run", notebook(tmp_path / "a.ipynb", cell), "-o", str(tmp_path / "out")]) == 0
     assert "This will take about" in capsys.readouterr().err
+
+
+def test_a_stream_turns_each_token_into_text_once(engine, monkeypatch):
+    decoded = calls(monkeypatch, engine.model.tokenizer, "token_bytes")
+    scheduler = wb.Scheduler(engine)
+    request = scheduler.submit([1, 2, 3], 200, answer_tokens=200, stop="never")
+    assert "".join(output.text for output in scheduler.stream()) == request.text and len(decoded) == 200

@@ -10,6 +10,8 @@ import pytest
 import workbench as wb
 from tests.conftest import ODD
 from tests.support import all_logits, random_model, rewrite, tokens
+from workbench.model.layers import Attention
+from workbench.model.rope import Rope
 
 CONFIG = replace(ODD, architecture="qwen3", width=104)
 Q_WIDTH = CONFIG.heads * CONFIG.head_size
@@ -125,3 +127,33 @@ def test_the_parts_of_a_fused_matrix_keep_their_own_types(tmp_path_factory, tmp_
     assert qkv.nbytes == sum(model.tensors[f"blk.0.attn_{name}.weight"].nbytes for name in "qkv")
     got, expected = (all_logits(wb.Engine(model, name, device="cpu"), tokens(70)) for name in (backend, "reference"))
     assert np.abs(got - expected).max() < 5e-3 * np.ptp(expected)
+
+
+@pytest.mark.parametrize("kv_type", ["f32", "q8_0"])
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_each_layer_attends_with_its_own_heads_and_window(tmp_path_factory, monkeypatch, backend, kv_type):
+    """No family has such layers yet, so this forward pass makes up their queries, keys and values."""
+    layers = (Attention(6, 2, 24, 0, "usual"), Attention(4, 1, 64, 9, "usual"))
+    model = random_model(tmp_path_factory, CONFIG)
+    model.config = replace(model.config)
+    vars(model.config)["layer_descriptions"] = layers
+    ropes = [Rope(0.8 ** np.arange(layer.head_size // 2), np.ones(layer.head_size // 2)) for layer in layers]
+    monkeypatch.setattr(model, "ropes", lambda _: ropes)
+
+    def attended(name):
+        engine = wb.Engine(model, name, 100, device="cpu", kv_type=kv_type)
+        random = np.random.default_rng(0)
+        found = []
+
+        def forward(ops, weights):
+            for number, layer in enumerate(layers):
+                qkv = random.standard_normal((40, (layer.heads + 2 * layer.kv_heads) * layer.head_size), np.float32)
+                ops.store_kv(number, rotated := ops.rope(number, ops.from_numpy(qkv)))
+                found.append(ops.to_numpy(ops.attend(number, rotated)))
+
+        with engine._wrapped(lambda _: forward):
+            for start in (0, 40):
+                engine.step(wb.Step([0] * 40, range(start, start + 40), [0] * 40, [False] * 40))
+        return np.hstack(found)
+
+    assert np.abs(attended(backend) - attended("reference")).max() < (0.02 if kv_type == "q8_0" else 1e-4)

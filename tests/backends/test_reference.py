@@ -15,7 +15,7 @@ def logits(model, **replacements):
     return all_logits(wb.Engine(model, wb.Reference(**replacements)), tokens(20))
 
 
-@pytest.mark.parametrize("name", reference.FUNCTIONS)
+@pytest.mark.parametrize("name", reference.REPLACEABLE)
 def test_each_function_can_be_replaced(model, tmp_path_factory, name):
     if changes := {"geglu": {"architecture": "gemma3"}, "route": {"experts": 4, "experts_used": 2}}.get(name):
         model = random_model(tmp_path_factory, replace(ODD, **changes))

@@ -147,4 +147,6 @@ def test_a_file_that_is_no_prompt_cache_of_this_engine_is_kept(engine, model, tm
     for place in (tmp_path, file / "below"):
         with pytest.raises(wb.WorkbenchError, match=r"Cannot \w+ the prompt cache"):
             engine.generate("Hello", prompt_cache=place)
+    with pytest.raises(wb.WorkbenchError, match="prompt_cache must be a path"):
+        engine.generate("Hello", prompt_cache=True)
     assert engine.steps == 0

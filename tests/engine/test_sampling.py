@@ -17,8 +17,7 @@ from workbench.engine.sequence import Sequence
 
 def sequence_with(prompt, answer, **options):
     sequence = Sequence(prompt, wb.SamplingParams(100, **options), model=None)
-    for token in answer:
-        sequence.append(token)
+    sequence.extend_and_check_stop(answer)
     return sequence
 
 

@@ -236,11 +236,15 @@ def test_each_of_gemmas_further_norms_is_seen(build, part):
     assert error(all_logits(wb.Engine(model), IDS), expected) > 0.02
 
 
-def test_the_allocated_context_chooses_the_long_factors(build):
+def test_max_model_len_chooses_the_long_factors(build):
     model = wb.load(build("phi3, short factors, partial")[0])
     model.config = replace(model.config, original_context=300)
-    short, also_short, long = (wb.Engine(model, context=n).prefill(IDS[:9]) for n in (9, 256, 257))
-    assert np.array_equal(short, also_short) and error(long, short) > 0.02
+    sizes = [(9, None), (300, None), (999, 300), (301, None), (9, 301)]
+    engines = [wb.Engine(model, context=context, max_model_len=longest) for context, longest in sizes]
+    logits = np.array([engine.prefill(IDS[:9]) for engine in engines])
+    assert (logits[:3] == logits[0]).all() and (logits[3:] == logits[3]).all() and error(logits[3], logits[0]) > 0.02
+    with pytest.raises(wb.WorkbenchError, match=r"other RoPE factors.*max_model_len=301"):
+        engines[2].restore(engines[3].export())
 
 
 PARTS = {

@@ -84,6 +84,14 @@ def test_a_model_file_gives_the_same_tokens_and_logits(release, name):
     assert np.abs(wb.Engine(model).prefill(expected["ids"])[:16] - expected["first_logits"]).max() < 5e-3
 
 
+def test_an_exported_sequence_goes_on_as_a_fresh_prefill_would():
+    model = wb.load(SECOND / "models/synthetic.gguf").with_window(8)
+    restored, fresh = (wb.Engine(model, kv_type="q8_0") for _ in range(2))
+    restored.restore((STORED / "sequence-1.bin").read_bytes())
+    expected = fresh.prefill(range(1, 152))
+    assert np.abs(restored.decode(151) - expected).max() < 0.02 * np.ptp(expected) and not restored.cache.recomputed
+
+
 def test_a_gpu_check_is_marked_for_nothing_but_being_a_rehearsal():
     assert marks(read_file(SECOND / "gpu-check.json")) == [REHEARSAL]
 

@@ -148,10 +148,10 @@ class OverriddenOperations(Operations):
             return self._ops.attend(layer, qkv)
         heads, queries, _ = self._heads(layer, qkv)
         q = heads[:, queries]
-        for sequence in self._batch.views[self.config.group_of[layer]].sequences:
-            k, v = self._ops.read_kv(layer, sequence.slots)
-            arguments = (q[sequence.rows], k, v, sequence.mask, self.config.attention_scale)
-            q[sequence.rows] = self._call("attention", *arguments, layer=layer, positions=sequence.positions())
+        for view in self._batch.views[self.config.group_of[layer]].sequences:
+            k, v = self._ops.read_kv(layer, view.slots)
+            arguments = (q[view.rows], k, v, view.mask, self.config.attention_scale)
+            q[view.rows] = self._call("attention", *arguments, layer=layer, positions=view.positions())
         return self._from_heads(q)
 
     def swiglu(self, gate_up: Any) -> Any:

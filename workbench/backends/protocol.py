@@ -193,16 +193,16 @@ class Backend(ABC):
     counts: GraphCounts
     device = "cpu"
     cuda_graphs = False
-    samples = False  # whether it takes a batch's `draws`
+    samples_on_device = False  # whether it takes a batch's `draws`
     kernel_path: str | None = None  # these two only where they can vary: see `Kernels.path`
     precision: str | None = None  # of what enters a matmul
     replay = False  # whether small steps on the CPU are recorded, and then run in one launch
 
     @abstractmethod
-    def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
+    def run(self, forward: Forward, batch: Batch, as_tokens: bool, eager: bool = False) -> Any:
         """Run `forward` on the batch. Returns logits (wanted rows, vocabulary), which are the caller's to keep.
 
-        With `greedy`, it returns one token for each wanted row instead: the best one, or as the batch's `draws` say.
+        With `as_tokens`, it returns a token for each wanted row instead: the best one, or as `batch.draws` says.
         With `eager`, `forward` is really called, and not replayed from a recording.
         """
 

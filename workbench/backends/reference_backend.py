@@ -75,10 +75,9 @@ class ReferenceOperations(Operations):
         """Attention runs once for each sequence, over that sequence's keys and values in position order."""
         q = self._split(layer, qkv)[0]
         attended = np.empty(q.shape, np.float32)
-        for sequence in self._batch.views[self.config.group_of[layer]].sequences:
-            k, v = self.read_kv(layer, sequence.slots)
-            rows = sequence.rows
-            attended[rows] = reference.attention(q[rows], k, v, sequence.mask, self.config.attention_scale)
+        for view in self._batch.views[self.config.group_of[layer]].sequences:
+            k, v = self.read_kv(layer, view.slots)
+            attended[view.rows] = reference.attention(q[view.rows], k, v, view.mask, self.config.attention_scale)
         return attended.reshape(len(q), -1)
 
     def swiglu(self, gate_up: Floats) -> Floats:
@@ -124,8 +123,8 @@ class ReferenceBackend(Backend):
         for store in self.stores:
             store.rope = reference.rope
 
-    def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
+    def run(self, forward: Forward, batch: Batch, as_tokens: bool, eager: bool = False) -> Any:
         logits = forward(ReferenceOperations(self._config, self._ropes, self.stores, batch), self.weights)
         if logits is None:
             return np.empty((0, self._config.vocab_size), np.float32)
-        return best_tokens(logits) if greedy else logits
+        return best_tokens(logits) if as_tokens else logits

@@ -1,15 +1,15 @@
 """The cells of the KV cache, and llama.cpp's operations on sequences.
 
-A *cell* stands for one cached token. It has a position, a token id, and a set of sequences that own it, so sequences
-can share a prefix. A cell's number says nothing about its position. Free cells wait on a stack, and each sequence has
-an index of its own cells, so no common operation has to walk through all cells.
+`Cells` is the allocator, like vLLM's BlockPool with blocks of one token. A *cell* stands for one cached token.
+It has a position, a token id, and a set of sequences that own it, so sequences can share a prefix. A cell's number
+says nothing about its position. Free cells wait on a stack, and each sequence has an index of its own cells, so no
+common operation has to walk through all cells.
 
 `wb.Cells` is this bookkeeping alone. An engine's cache also has `pools`, which hold the cells' keys and values.
 Ranges of positions are [p0, p1), and a negative p1 means "to the end".
 """
 
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -57,7 +57,6 @@ class Cells:
         self.revision = 0  # rises whenever a cell is taken, left or moved
         self._clock = 0
         self._lookup = TokenLookup(lookup)
-        weakref.finalize(self, self._lookup.report)  # `verify` reports once more when the cells go, or at exit
 
     # Questions
 
@@ -157,7 +156,9 @@ class Cells:
     @uninterruptible
     def seq_rm(self, seq: int, p0: int = 0, p1: int = -1) -> None:
         """Remove the positions [p0, p1) from `seq`; -1 is every sequence. A cell is freed when its last owner goes."""
-        for one in list(self.index) or [0] if checked_seq(seq, -1) == -1 else [int(seq)]:
+        seq = checked_seq(seq, -1)
+        every_sequence = {0, *self.index}  # never empty, so that the range is always checked
+        for one in every_sequence if seq == -1 else [seq]:
             start, stop = self.places(one, p0, p1)
             if stop == self.index[one].count:
                 self._checkpoint(one, start)

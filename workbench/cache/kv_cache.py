@@ -4,7 +4,13 @@ A step uses the cache in two calls. `prepare` picks free cells for the step's ro
 read, but no sequence changes yet. The forward pass then writes K and V to those free slots. `commit` finally adds the
 rows to their sequences. So a step that fails needs no undoing, and a rejected draft token is simply never committed.
 
-The scheduler and the decode loop use only the methods in this file, which speak of whole sequences.
+| word | meaning | in vLLM |
+|---|---|---|
+| row | one token of a step | a scheduled token |
+| cell | the record of one cached token; `cells.py` allocates them | a block, of one token |
+| index | a sequence's cells in position order | the block table |
+| place | a cell's rank in an index; its position, unless cells were evicted | |
+| slot | where a cell's K and V lie in a pool; the cell's own number, unless the pool has a window | a slot |
 """
 
 import functools
@@ -56,10 +62,10 @@ class KVCache(Cells):
     def prepare(self, step: CheckedStep) -> Prepared:
         """Choose cells for the step's rows, and list the slots that each row writes and reads."""
         self.revision += 1  # a step that was prepared earlier would use the same free cells
-        free_cells = self.next_cells(len(step.tokens))
+        free_cells = self.next_cells(len(step.tokens))  # only the commit takes them
         views = []
         for pool in self.pools:
-            slots = _by_sequence(step, pool.find_slots(free_cells))
+            slots = _by_sequence(step, pool.find_slots(free_cells))  # without a window, a cell's slot is its number
             views.append(View.of([self._view(pool, step, seq, slots[seq]) for seq in step.rows_of]))
         return Prepared(step, _by_sequence(step, free_cells), views, self.revision)
 
@@ -86,23 +92,27 @@ class KVCache(Cells):
             )
         step = prepared.step
         kept = {seq: len(rows) if accepted is None else accepted[seq] for seq, rows in step.rows_of.items()}
-        if (rejected := len(step.tokens) - sum(kept.values())) > 0:  # the accepted rows' cells must be taken first
-            order = [cells[: kept[seq]] for seq, cells in prepared.cells.items()]
-            order += [cells[kept[seq] :] for seq, cells in prepared.cells.items()]
-            self.stack[self.free - sum(kept.values()) - rejected : self.free] = np.concatenate(order)[::-1]
+        if sum(kept.values()) < len(step.tokens):
+            self._put_on_top(prepared, kept)
         free_before = self.free
         counts_before = {seq: self.index[seq].count for seq in kept}
         try:
             for number, (seq, count) in enumerate(kept.items()):
                 if count:
                     rows = step.rows_of[seq][:count]
-                    cells = self.append(seq, step.positions[rows], step.tokens[rows])
+                    cells = self.append(seq, step.positions[rows], step.tokens[rows])  # takes the prepared cells
                     _extend_exact(self.index[seq], count)
                     for pool, view in zip(self.pools, prepared.views, strict=True):
                         pool.assign(cells, view.sequences[number].new[:count])
         except BaseException:  # Ctrl-C
             self._undo_appends(free_before, counts_before)
             raise
+
+    def _put_on_top(self, prepared: Prepared, kept: dict[int, int]) -> None:
+        """`append` takes cells from the top of the stack. Move the cells of rows that are not kept out of its way."""
+        order = [cells[: kept[seq]] for seq, cells in prepared.cells.items()]
+        order += [cells[kept[seq] :] for seq, cells in prepared.cells.items()]
+        self.stack[self.free - len(prepared.step.tokens) : self.free] = np.concatenate(order)[::-1]
 
     def _undo_appends(self, free: int, counts: dict[int, int]) -> None:
         """Go back, even from the middle of an append. That works because a taken cell's number stays on the stack."""

@@ -7,6 +7,7 @@ read only the cells' own arrays, and never the index.
 
 import functools
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -122,12 +123,9 @@ class TokenLookup:
 
     def choose(self, name: str) -> None:
         self.name = one_of("lookup", name, LOOKUPS)
-        self._has_verified |= name == "verify"
-
-    def report(self) -> None:
-        """Print the verifier's counts, if "verify" was ever chosen."""
-        if self._has_verified:
-            self.verifier.report()
+        if name == "verify" and not self._has_verified:
+            self._has_verified = True
+            weakref.finalize(self, self.verifier.report)  # when the cells are freed, or at exit
 
     def previous_tokens(self, cells: CellArrays, seq: int, position: int, n: int) -> list[int]:
         if self.name != "verify":

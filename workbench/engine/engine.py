@@ -1,4 +1,7 @@
-"""`wb.Engine`: the model runner, with the ways to generate text, to save a sequence and to look inside."""
+"""`wb.Engine`: the model runner, with the ways to generate text, to save a sequence and to look inside.
+
+Unlike vLLM's engine, it has no scheduler of its own. A `wb.Scheduler` stands above an engine, and drives it.
+"""
 
 import contextlib
 import os

@@ -160,11 +160,11 @@ def _is_sound(runner: ModelRunner, exported: Exported) -> bool:
 def restore(runner: ModelRunner, exported: Exported, seq: int) -> None:
     """Put an exported sequence in place of what `seq` holds. If it does not fit, nothing changes."""
     runner.check_length(len(exported.tokens), "The exported sequence")
-    _replace(runner.cache, checked_seq(seq), exported)
+    _put_in_cache(runner.cache, checked_seq(seq), exported)
 
 
 @uninterruptible
-def _replace(cache: KVCache, seq: int, exported: Exported) -> None:
+def _put_in_cache(cache: KVCache, seq: int, exported: Exported) -> None:
     cache.need(len(exported.tokens), cache.of(seq), seq)
     for pool, (places, _) in zip(cache.pools, exported.groups, strict=True):
         pool.make_room(len(places))

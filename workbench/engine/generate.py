@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -10,7 +11,7 @@ from workbench.cache.cells import checked_seq
 from workbench.cache.uninterruptible import uninterruptible
 from workbench.engine.decoding import advance
 from workbench.engine.model_runner import ModelRunner, checked_engine
-from workbench.engine.prefill import DEFAULT_BATCH_SIZE, check_mode
+from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES, check_mode
 from workbench.engine.prompt_cache import PromptCache
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.sequence import Sequence
@@ -41,11 +42,12 @@ class Generation(Sequence):
             raise WorkbenchError(f"Generation takes a wb.SamplingParams(...), not {params!r:.40}.")
         checked_engine(engine)
         check_mode(mode, batch_size)
-        super().__init__(engine.token_ids(prompt), params, engine.model, mode)
+        super().__init__(engine.token_ids(prompt), params, engine.model)
         engine.check_length(len(self.prompt) + 1, "The prompt, with one token of answer,")
         self.engine = engine
         self.lock = engine.cache.lock
         self.seq = checked_seq(seq)
+        self._mode = mode
         self._batch_size = batch_size
         self._reuse = truth_value("reuse", reuse)
         most_kept = int(min(engine.context - 1, engine.length_limit - 2))
@@ -79,6 +81,11 @@ class Generation(Sequence):
         with self.lock:
             while len(self.tokens) == count and not self.finished:
                 self._step()
+
+    def next_rows(self, most: int) -> tuple[list[int], list[bool]]:
+        """Let the prefill mode cut the next step. It sees one more token, to tell whether the prompt goes on."""
+        step: Any = next(MODES[self._mode](self.pending_tokens(most + 1), self.position, self.seq, most))
+        return step.tokens, step.want_logits
 
     def _step(self) -> None:
         if self.finished:

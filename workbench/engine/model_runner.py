@@ -81,7 +81,7 @@ class ModelRunner:
         self.model = model
         self.backend = str(backend)
         self.max_model_len = max_model_len or context
-        self.length_limit = max_model_len or math.inf  # the limit on a sequence's tokens, apart from the free cells
+        self.length_limit = max_model_len or math.inf  # without max_model_len, only the free cells limit a sequence
         self.overrides = checked_overrides(overrides, model.config)
         if self.overrides and cuda_graphs:
             raise WorkbenchError("A CUDA graph cannot hold your own Python functions. Leave cuda_graphs=True out.")
@@ -111,7 +111,7 @@ class ModelRunner:
         self.kv_type = backend.stores[0].kv_type
         self.kernels = backend.kernel_path
         self.precision = backend.precision
-        self.samples_on_device = backend.samples
+        self.samples_on_device = backend.samples_on_device
         replaced = {**(self._choice.replacements if isinstance(self._choice, Reference) else {}), **self.overrides}
         self._overrides = Overrides(replaced, self.model, ropes, backend) if replaced else None
 

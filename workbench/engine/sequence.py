@@ -36,23 +36,22 @@ class Logprobs(NamedTuple):
 class Sequence:
     """A simulated sequence has no `model`, and so no text."""
 
-    def __init__(self, prompt: list[int], params: SamplingParams, model: Model | None, mode: str = "batched") -> None:
+    def __init__(self, prompt: list[int], params: SamplingParams, model: Model | None) -> None:
         self.prompt = prompt
         self.params = params
-        self.mode = mode  # how its prompt is cut into steps: see `prefill.py`
-        self.seq = -1  # its number in the KV cache
+        self.seq = -1  # its sequence id in the KV cache, from 0 to 255, for as long as it has cells there
         self.computed = 0  # how many of its tokens have been through the model. This is vLLM's num_computed_tokens.
         self.shift = 0  # a token's position minus its index. It is 0 until the sequence's cells are shifted.
 
         # The answer
-        self.tokens: list[int] = []  # without an end token
+        self.tokens: list[int] = []  # the generated ones, without an end token. These are vLLM's output_token_ids.
         self.logprobs: list[float] | None = None if params.logprobs is None else []
         self.top_logprobs: list[dict[int, float]] | None = None if params.logprobs is None else []
         self.detokenizer = Detokenizer(model.tokenizer, params.stop) if model else None
         self.checks: list[tuple[int, int]] = []  # for each decode step: (draft tokens, accepted draft tokens)
 
         # Its end
-        self.limit = params.max_tokens  # the most tokens in the answer
+        self.limit = params.max_tokens  # the most tokens in the answer. A load test may lower it.
         self.end_tokens = model.tokenizer.end_tokens if model else frozenset()
         self.finish_reason = None if params.max_tokens else "length"  # or "stop", "abort" or "error"
         self.error: Exception | None = None  # what went wrong, if the reason is "error"
@@ -104,6 +103,11 @@ class Sequence:
         start = max(0, self.computed - len(self.prompt))
         return of_prompt + self.tokens[start : start + most - len(of_prompt)]
 
+    def next_rows(self, most: int) -> tuple[list[int], list[bool]]:
+        """Return up to `most` pending tokens for a step, and whether each wants logits. Only the very last one does."""
+        tokens = self.pending_tokens(most)
+        return tokens, [False] * (len(tokens) - 1) + [len(tokens) == self.pending]
+
     def uniform(self, ahead: int, purpose: Purpose = Purpose.SAMPLE) -> float:
         """Return a random number in [0, 1) for the output position that lies `ahead` of the next one.
 
@@ -118,20 +122,24 @@ class Sequence:
     def _seed(self) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.params.seed)
 
-    def append(self, token: int, logprobs: Logprobs | None = None) -> None:
-        """Add a sampled token to the answer, and finish at an end token, at a stop string or at the limit."""
-        if token in self.end_tokens:
-            self.finish("stop")
-            return
-        self.tokens.append(token)
-        self.answer_counts[token] += 1
-        if logprobs and self.logprobs is not None and self.top_logprobs is not None:
-            self.logprobs.append(logprobs.chosen)
-            self.top_logprobs.append(logprobs.top)
-        if self.detokenizer and self.detokenizer.add(token):
-            self.finish("stop")
-        elif len(self.tokens) == self.limit:
-            self.finish("length" if self.limit == self.params.max_tokens else "stop")
+    def extend_and_check_stop(self, tokens: list[int], logprobs: list[Logprobs] | None = None) -> int:
+        """Add sampled tokens to the answer until it finishes. Returns how many tokens came after its end."""
+        for number, token in enumerate(tokens):
+            if self.finished:
+                return len(tokens) - number
+            if token in self.end_tokens:
+                self.finish("stop")
+                continue
+            self.tokens.append(token)
+            self.answer_counts[token] += 1
+            if logprobs and self.logprobs is not None and self.top_logprobs is not None:
+                self.logprobs.append(logprobs[number].chosen)
+                self.top_logprobs.append(logprobs[number].top)
+            if self.detokenizer and self.detokenizer.add(token):  # the text now has a stop string
+                self.finish("stop")
+            elif len(self.tokens) == self.limit:
+                self.finish("length" if self.limit == self.params.max_tokens else "stop")
+        return 0
 
     def finish(self, reason: str, error: Exception | None = None) -> None:
         if self.detokenizer:

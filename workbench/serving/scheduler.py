@@ -34,9 +34,9 @@ class Scheduler:
     `budget` is the token budget: the most rows in a step, like vLLM's max_num_batched_tokens. The `policy` shares those
     rows among the running requests. `admission` decides which waiting request starts next.
 
-    By default, a request starts only when cells are reserved for its prompt and all its max_tokens. With `preempt`, it
-    starts as soon as its prompt fits, as in vLLM. When the cells then run out, a request gives its own cells up, and
-    recomputes them later.
+    By default, a request starts only when the free cells suffice for its prompt and all its max_tokens, beside what the
+    running requests may still need. With `preempt`, it starts as soon as its prompt fits, as in vLLM. When the cells
+    then run out, a request gives its own cells up, and recomputes them later.
     """
 
     def __init__(
@@ -122,7 +122,7 @@ class Scheduler:
             self._waiting.add(request)
         return request
 
-    @uninterruptible
+    @uninterruptible  # holds the cache's lock, and makes Ctrl-C wait for the end of the step
     def step(self) -> Plan:
         """Run one step of the engine. Returns the requests that took part, each with its number of rows."""
         # 1. Admit waiting requests, for as long as they fit.
@@ -208,8 +208,7 @@ class Scheduler:
         if (seq := self._free_seq(sparing=match.source)) is None:
             return False
         shared = self._cache.fork(match.source, seq, match.cached) if match.cached else 0
-        claims = (one.pending if self._preempting else one._cells_to_come for one in (request, *self._running))
-        if not self._prefixes.evict_for(sum(claims) - shared):
+        if not self._make_room(sum(map(self._reserved_for, [request, *self._running])) - shared):
             self._cache.release(seq)
             return False
         request.state = "running"
@@ -223,6 +222,17 @@ class Scheduler:
             self._prefixes.add_running(request)
             self._blocked = None  # a blocked request may find this one worth waiting for
         return True
+
+    def _reserved_for(self, request: Request) -> int:
+        """Return the free cells that must be left for a request.
+
+        A reservation is only this number. No cell is taken until a step commits a token to it.
+        """
+        return request.pending if self._preempting else request._cells_to_come
+
+    def _make_room(self, tokens: int) -> bool:
+        """Return whether this many more tokens fit in the cache, if need be after evicting cached prefixes."""
+        return self._cache.can_fit(tokens) or self._prefixes.evict_for(tokens)
 
     def _free_seq(self, sparing: int) -> int | None:
         """Return an unused sequence number. If there is none, drop the oldest kept prompt other than `sparing`."""
@@ -238,7 +248,7 @@ class Scheduler:
         while True:
             plan = self._policy(list(self._running), self._budget)
             plan = plan if self._policy in POLICIES.values() else self._checked(plan)
-            if not self._preempting or self._prefixes.evict_for(sum(rows for _, rows in plan)):
+            if not self._preempting or self._make_room(sum(rows for _, rows in plan)):
                 return plan
             if len(self._running) == 1:
                 raise WorkbenchError(NOT_ALONE)

@@ -38,7 +38,7 @@ class NumbaBackend(Backend):
         self._spare_bytes = memory_bytes() - model.nbytes
         if (needed := kv_bytes(config, slots, kv_type)) > self._spare_bytes:
             raise WorkbenchError(
-                f"This context needs {size_text(needed)} beside {size_text(model.nbytes)} of weights, "
+                f"A context of this size needs {size_text(needed)} beside {size_text(model.nbytes)} of weights, "
                 f"and this machine has {size_text(memory_bytes())}. Lower the context or use a smaller model."
             )
         kinds = (tensor.kind for tensor in model.tensors.values() if len(tensor.shape) > 1)
@@ -53,7 +53,7 @@ class NumbaBackend(Backend):
         self.replay = replay
         self._recordings = Recordings(self.ops, self.weights)
 
-    def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
+    def run(self, forward: Forward, batch: Batch, as_tokens: bool, eager: bool = False) -> Any:
         self._check_fits(batch)
         rows = len(batch.tokens)
         most_rows = rows * max(1, self._config.experts_used)
@@ -66,7 +66,7 @@ class NumbaBackend(Backend):
             self.ops.buffers.trim(most_rows)
         if logits is None:
             return np.empty((0, self._config.vocab_size), np.float32)
-        return best_tokens(logits) if greedy else logits.copy()
+        return best_tokens(logits) if as_tokens else logits.copy()
 
     def _logits(self, forward: Forward, batch: Batch, eager: bool) -> Floats | None:
         if self.replay and not eager and len(batch.tokens) <= RECORDED_ROWS:

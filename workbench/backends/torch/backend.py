@@ -38,7 +38,7 @@ _one_step = threading.RLock()
 
 class TorchBackend(Backend):
     stores: list[TorchStore]
-    samples = True
+    samples_on_device = True
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class TorchBackend(Backend):
         key = (self.device, dtype)
         needs = {
             "the weights": 0 if model.is_packed(key) else sum(packed_bytes(t, dtype) for t in model.weights),
-            "the context": kv_bytes(config, self._slots, kv_type),
+            "a context of this size": kv_bytes(config, self._slots, kv_type),
         }
         refusal = out_of_memory(device, needs, "Lower the context, or use quantised weights or a smaller model.")
         if sum(needs.values()) > free_bytes(device):
@@ -127,24 +127,24 @@ class TorchBackend(Backend):
             finally:
                 torch.set_num_threads(before)
 
-    def compute(self, forward: Forward, flat: torch.Tensor, shape: Shape, greedy: bool) -> torch.Tensor | None:
+    def compute(self, forward: Forward, flat: torch.Tensor, shape: Shape, as_tokens: bool) -> torch.Tensor | None:
         """The part of a step that happens on the device, and that a graph holds."""
         step = Inputs.split(flat, shape)
         by_rope = {rope: rotations(step.positions, own) * self._gains[rope] for rope, own in self._frequencies.items()}
         turns = [by_rope[rope] for rope in self._ropes]
         ops = TorchOperations(self.config, self.kernels, self._dtype, self.stores, turns, step)
         logits = forward(ops, self.weights)
-        return chosen_tokens(logits, step.draws) if greedy and logits is not None else logits
+        return chosen_tokens(logits, step.draws) if as_tokens and logits is not None else logits
 
-    def run(self, forward: Forward, batch: Batch, greedy: bool, eager: bool = False) -> Any:
+    def run(self, forward: Forward, batch: Batch, as_tokens: bool, eager: bool = False) -> Any:
         plan = Plan(batch, FEW_ROWS if self.kernels.attend else 0)
         kinds = max(len(view.groups) for view in plan.shape.views)
         graphed = self.cuda_graphs and not eager and kinds <= MOST_GRAPHED_GROUPS
         shape = plan.shape.padded() if graphed else plan.shape
-        greedy = greedy and shape.wanted > 0
+        as_tokens = as_tokens and shape.wanted > 0
 
         def work(on_device: torch.Tensor) -> torch.Tensor | None:
-            return self.compute(forward, on_device, shape, greedy)
+            return self.compute(forward, on_device, shape, as_tokens)
 
         try:
             with _one_step, self._active():
@@ -156,9 +156,9 @@ class TorchBackend(Backend):
                 flat = torch.empty(sum(shape.field_sizes), dtype=torch.int64, pin_memory=self._on_gpu)
                 plan.write(flat.numpy(), shape, slots)
                 if graphed:
-                    if self.graphs.will_capture((shape, greedy)):
+                    if self.graphs.will_capture((shape, as_tokens)):
                         self.wait()  # the clock leaves a capture out, but must count the earlier steps in the queue
-                    answer = self.graphs.run((shape, greedy), work, flat)
+                    answer = self.graphs.run((shape, as_tokens), work, flat)
                 else:
                     answer = work(flat.to(self._device, non_blocking=True))
                 if answer is None:  # nothing to wait for: the device goes on while Python prepares the next step
