@@ -180,5 +180,5 @@ def test_every_float16_is_read_and_written_exactly():
     values = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, [1e9, -np.inf, np.nan]]).astype(np.float32)
     ops = operations(1, heads=1, head_size=len(values))
     ops.store_kv(0, ops.from_numpy(np.concatenate([np.zeros(2 * len(values)), values])[None]))
-    written = ops.stores[0].cells[1, 0, 0, 0]
+    written = ops.stores[0].numbers[1, 0, 0, 0]
     assert np.array_equal(written, values.clip(-65504, 65504).astype(np.float16), equal_nan=True)

@@ -136,7 +136,7 @@ def test_a_trace_samples_with_each_steps_own_numbers(model):
 
 def test_padding_writes_no_cell_and_reads_no_stale_one(model):
     engine = on_cpu(model, True, context=20)
-    kv = engine._backend.stores[0].cells
+    kv = engine._backend.stores[0].numbers
     kv[:, :21] = torch.nan
     assert np.isfinite(engine.prefill(tokens(5))).all()
     assert kv[0, :20].isfinite().all(dim=(1, 2)).sum() == 5
@@ -173,7 +173,7 @@ def test_each_cache_type_matches_the_reference_and_takes_the_bytes_that_it_claim
     expected = all_logits(wb.Engine(model, "reference", kv_type=kv_type), tokens(90))
     assert np.abs(all_logits(engine, tokens(90)) - expected).max() < 2e-3 * np.ptp(expected)
     store = engine._backend.stores[0]
-    assert store.cells[:, :90].nbytes + store.scales[:, :90].nbytes == 90 * model.config.kv_bytes_per_token(kv_type)
+    assert store.numbers[:, :90].nbytes + store.scales[:, :90].nbytes == 90 * model.config.kv_bytes_per_token(kv_type)
 
 
 @pytest.mark.parametrize("sequences", [32, 256])
@@ -228,7 +228,7 @@ def test_large_activations_stay_finite_in_half_precision(model, odd_file, tmp_pa
 def test_nan_is_an_error_when_only_the_token_comes_down(model):
     engine = on_cpu(model)
     engine.decode(1)
-    engine._backend.stores[0].cells[:] = torch.nan
+    engine._backend.stores[0].numbers[:] = torch.nan
     with pytest.raises(wb.WorkbenchError, match="NaN"):
         engine.decode(1, greedy=True)
 

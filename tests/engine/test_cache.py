@@ -44,9 +44,9 @@ def spoil_free_cells(engine):
     elif engine.kv_type == "q8_0":
         engine._backend.stores[0].scales[:, :, :, free] = np.nan
     elif engine.backend != "torch":
-        engine._backend.stores[0].cells[:, :, :, free] = np.nan
+        engine._backend.stores[0].numbers[:, :, :, free] = np.nan
     else:
-        engine._backend.stores[0].cells[:, free] = np.nan
+        engine._backend.stores[0].numbers[:, free] = np.nan
 
 
 def test_fork_rewind_scatter_and_defrag_change_no_logit(make, model):

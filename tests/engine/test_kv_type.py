@@ -31,7 +31,7 @@ def test_each_type_matches_the_reference_and_takes_the_bytes_that_it_claims(mode
     expected = all_logits(wb.Engine(model, "reference", kv_type=kv_type), tokens(90))
     assert np.abs(got - expected).max() < 2e-3 * np.ptp(expected)
     store = engine._backend.stores[0]
-    assert store.cells.nbytes + store.scales.nbytes == 90 * model.config.kv_bytes_per_token(kv_type)
+    assert store.numbers.nbytes + store.scales.nbytes == 90 * model.config.kv_bytes_per_token(kv_type)
     assert engine.kv_type == engine.scratch_for(5).kv_type == kv_type
 
 

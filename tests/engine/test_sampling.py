@@ -17,7 +17,7 @@ from workbench.engine.sequence import Sequence
 
 def sequence_with(prompt, answer, **options):
     sequence = Sequence(prompt, wb.SamplingParams(100, **options), model=None)
-    sequence.extend_and_check_stop(answer)
+    sequence.extend_answer(answer)
     return sequence
 
 

@@ -162,5 +162,5 @@ def test_gemma_3_1b_takes_a_quarter_of_a_full_cache_at_32768_tokens(tmp_path_fac
     for _ in range(8):
         fill(engine, 4096 - 512, random)
         engine.prefill(tokens(512))
-    allocated = sum(store.cells.nbytes for store in engine._backend.stores)
+    allocated = sum(store.numbers.nbytes for store in engine._backend.stores)
     assert engine.length() == 32768 and engine.cache.nbytes == allocated <= 32768 * narrow.kv_bytes_per_token() / 4

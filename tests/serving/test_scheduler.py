@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -251,7 +254,7 @@ def test_after_non_finite_logits_the_other_requests_go_on(engine, model):
     scheduler = wb.Scheduler(engine)
     broken, healthy = scheduler.submit([1, 2], 9, 1.0), scheduler.submit([3, 4], 9)
     scheduler.step()
-    engine._backend.stores[0].cells[:, :, :, engine.cache.of(broken.seq)] = np.nan
+    engine._backend.stores[0].numbers[:, :, :, engine.cache.of(broken.seq)] = np.nan
     with pytest.warns(UserWarning, match="A request failed.*NaN"):
         scheduler.run()
     assert (broken.state, broken.finish_reason, len(broken.tokens)) == ("done", "error", 1)
@@ -264,3 +267,13 @@ def test_a_stream_that_is_left_and_taken_up_again_loses_nothing(engine):
     requests = [scheduler.submit(tokens(4, seed), count) for seed, count in enumerate((4, 1))]
     outputs = [next(scheduler.stream()), *scheduler.stream()]
     assert [[t for o in outputs if o.request is r for t in o.tokens] for r in requests] == [r.tokens for r in requests]
+
+
+def test_a_stream_that_has_ended_holds_on_to_no_later_request(engine):
+    scheduler = wb.Scheduler(engine)
+    scheduler.submit([1], 2)
+    list(scheduler.stream())
+    request = weakref.ref(scheduler.submit([2], 2))
+    scheduler.run()
+    gc.collect()
+    assert request() is None and not list(scheduler.stream())

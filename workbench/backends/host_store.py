@@ -30,7 +30,7 @@ def _zeros(group: Group, slots: int, count: int, dtype: DTypeLike) -> tuple[NDAr
 
 
 class HostStore:
-    """`cells` and `scales` are [K or V][layer][kv head][slot][value]. The OS supplies memory as slots are written."""
+    """`numbers` and `scales` are [K or V][layer][kv head][slot][value]. The OS supplies memory as slots are written."""
 
     def __init__(self, group: Group, ropes: Sequence[Rope], slots: int, kv_type: str) -> None:
         self.kv_type = kv_type
@@ -41,9 +41,9 @@ class HostStore:
 
     def _allocate(self, slots: int) -> None:
         group = self._group
-        numbers, cells = _zeros(group, slots, group.head_size, KV_DTYPES[self.kv_type])
+        numbers, by_slot = _zeros(group, slots, group.head_size, KV_DTYPES[self.kv_type])
         scales, self.scales = _zeros(group, slots, scale_count(self.kv_type, group.head_size), np.float16)
-        self.cells = cells
+        self.numbers = by_slot
         self.slots = slots
         # By the model's layer number, as `numba/kv_kernels.py` takes them.
         self.keys = dict(zip(group.layers, zip(numbers[0], scales[0], strict=True), strict=True))
@@ -55,14 +55,14 @@ class HostStore:
                 f"The sliding windows of so many sequences need {size_text(needed)}, and this machine has "
                 f"{size_text(memory_bytes())}. Run fewer sequences at once."
             )
-        before = (self.cells, self.scales)
+        before = (self.numbers, self.scales)
         self._allocate(slots)
-        for old, new in zip(before, (self.cells, self.scales), strict=True):
+        for old, new in zip(before, (self.numbers, self.scales), strict=True):
             new[:, :, :, : old.shape[3]] = old
 
     def read(self, layer: int, slots: SlotIds) -> tuple[Floats, Floats]:
         member = self._group.layers.index(layer)
-        both = decode(self.cells[:, member][:, :, slots], self.scales[:, member][:, :, slots])
+        both = decode(self.numbers[:, member][:, :, slots], self.scales[:, member][:, :, slots])
         keys, values = np.ascontiguousarray(both.swapaxes(1, 2))
         return keys, values
 
@@ -70,19 +70,19 @@ class HostStore:
         """Round keys and values, each (slots, kv_heads, head_size), to the cache's type, and store them."""
         member = self._group.layers.index(layer)
         encoded = encode(np.stack([keys, values]).swapaxes(1, 2), self.kv_type)
-        self.cells[:, member][:, :, slots], self.scales[:, member][:, :, slots] = encoded
+        self.numbers[:, member][:, :, slots], self.scales[:, member][:, :, slots] = encoded
 
     def zero(self, slots: SlotIds) -> None:
-        self.cells[:, :, :, slots] = 0
+        self.numbers[:, :, :, slots] = 0
         self.scales[:, :, :, slots] = 0
 
     def copy(self, sources: SlotIds, targets: SlotIds) -> None:
-        for array in filter(np.size, (self.cells, self.scales)):
+        for array in filter(np.size, (self.numbers, self.scales)):
             for head in np.ndindex(array.shape[:3]):
                 array[head][targets] = array[head][sources]
 
     def rotate_keys(self, slots: SlotIds, delta: int) -> None:
-        for keys, scales, rope in zip(self.cells[0], self.scales[0], self._ropes, strict=True):
+        for keys, scales, rope in zip(self.numbers[0], self.scales[0], self._ropes, strict=True):
             for start in range(0, len(slots), CHUNK):
                 chunk = slots[start : start + CHUNK]
                 turned = self._rotated(decode(keys[:, chunk], scales[:, chunk]), delta, rope)
@@ -97,9 +97,9 @@ class HostStore:
         return np.asarray(keys.view(np.complex64) * turns).view(np.float32)
 
     def dump(self, slots: SlotIds) -> Contents:
-        numbers, scales = (array[:, :, :, slots].transpose(1, 0, 3, 2, 4) for array in (self.cells, self.scales))
+        numbers, scales = (array[:, :, :, slots].transpose(1, 0, 3, 2, 4) for array in (self.numbers, self.scales))
         return np.ascontiguousarray(numbers), np.ascontiguousarray(scales)
 
     def load(self, slots: SlotIds, contents: Contents) -> None:
-        for array, values in zip((self.cells, self.scales), contents, strict=True):
+        for array, values in zip((self.numbers, self.scales), contents, strict=True):
             array[:, :, :, slots] = values.transpose(1, 0, 3, 2, 4)

@@ -14,7 +14,7 @@ import numpy as np
 
 from workbench.backends import reference
 from workbench.backends.float_weights import dequantised, float_weights
-from workbench.backends.protocol import Arrays, Backend, Batch, Floats, Operations
+from workbench.backends.protocol import Arrays, Backend, Batch, Floats, Forward, Operations
 from workbench.errors import WorkbenchError, one_of
 from workbench.model.config import Config
 from workbench.model.model import Model
@@ -77,6 +77,10 @@ class Overrides:
         if "rope" in functions:  # a shift must rotate the cached keys in the reader's way too
             for store in backend.stores:
                 store.rope = functools.partial(_call, arrays, "rope", functions["rope"])
+
+    def around(self, forward: Forward, batch: Batch) -> Forward:
+        """Return a forward pass that calls the reader's functions."""
+        return lambda ops, weights: forward(OverriddenOperations(ops, self, batch), weights)
 
     def floats_of(self, packed: Any) -> Any:
         """Return the float32 twin of one of the backend's packed weights."""

@@ -10,6 +10,8 @@ rows to their sequences. So a step that fails needs no undoing, and a rejected d
 | cell | the record of one cached token; `cells.py` allocates them | a block, of one token |
 | index | a sequence's cells in position order | the block table |
 | place | a cell's rank in an index; its position, unless cells were evicted | |
+| exact | said of cells that hold just what a fresh prefill would, so that a prefix can be reused | |
+| group, pool | layers that need the same memory, and that memory. Llama has one of each. | a KV cache group |
 | slot | where a cell's K and V lie in a pool; the cell's own number, unless the pool has a window | a slot |
 """
 
@@ -70,7 +72,7 @@ class KVCache(Cells):
         return Prepared(step, _by_sequence(step, free_cells), views, self.revision)
 
     def _view(self, pool: Pool, step: CheckedStep, seq: int, new_slots: CellIds) -> SequenceView:
-        """List what one sequence's rows may see in one group of layers."""
+        """List what one sequence's rows may see in one group of layers. Without a window, that is all its cells."""
         index = self.index[seq]
         rows = step.rows_of[seq]
         window = pool.group.window
@@ -84,7 +86,11 @@ class KVCache(Cells):
         return np.concatenate([self.positions[cells], later_positions])
 
     def commit(self, prepared: Prepared, accepted: Mapping[int, int] | None = None) -> None:
-        """Add a prepared step's rows to their sequences: for each sequence its first `accepted[seq]` rows, or all."""
+        """Add a prepared step's rows to their sequences: for each sequence its first `accepted[seq]` rows, or all.
+
+        `append` takes cells from the top of the free stack, which is where `prepare` saw them. They are the same cells,
+        because an unchanged `revision` means an unchanged stack.
+        """
         if prepared.revision != self.revision:
             raise WorkbenchError(
                 "The cache changed in the middle of a step. A logits processor or an override must not use the engine "
@@ -100,7 +106,7 @@ class KVCache(Cells):
             for number, (seq, count) in enumerate(kept.items()):
                 if count:
                     rows = step.rows_of[seq][:count]
-                    cells = self.append(seq, step.positions[rows], step.tokens[rows])  # takes the prepared cells
+                    cells = self.append(seq, step.positions[rows], step.tokens[rows])
                     _extend_exact(self.index[seq], count)
                     for pool, view in zip(self.pools, prepared.views, strict=True):
                         pool.assign(cells, view.sequences[number].new[:count])

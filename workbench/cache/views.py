@@ -1,6 +1,9 @@
 """What a step's attention needs to know about the cache: where each row writes, and which slots it may read.
 
 vLLM calls these the slot mapping and the block tables. A step has one `View` for each group of layers.
+
+Without a sliding window, as in Llama, a view is simple: each sequence lists all its slots, and each row sees that list
+from its beginning up to the row's own slot. `starts`, `skipped` and the padding are then all 0.
 """
 
 from collections.abc import Callable
@@ -61,7 +64,7 @@ class View:
     written: Ints  # for each row, the slot that gets its K and V. It is empty if the group has them already.
     visible: SlotIds  # the sequences' lists, one after another
     spans: Ints  # (rows, 2): a row attends to visible[start:stop]
-    edges: Ints  # for each row, where in `visible` its sequence's first cell would stand if no window had cut it off
+    edges: Ints  # for each row, where the kernel's tiles are counted from: the start of its list, minus `skipped`
     sequences: list[SequenceView]
 
     @classmethod

@@ -77,7 +77,7 @@ class VirtualEngine(Executor):
             self.cache.append(request.seq, len(ends))
             request.computed += len(ends)
             request.tokens += earlier_tokens
-            request.extend_and_check_stop([0])  # only the last token can end the request
+            request.extend_answer([0])  # only the last token can end the request
             request.token_times += ends
         self._now = ends[-1]
 
@@ -92,7 +92,7 @@ class VirtualEngine(Executor):
             else:
                 is_received = self._receives and not request.preemptions
                 shares.append((1, depth + rows - 1, 1) if is_received else (rows, depth, 1))
-                request.extend_and_check_stop([0])
+                request.extend_answer([0])
         self._now += sum(self._steps.parts_of(self._steps.size_of(shares)))
 
 

@@ -1,4 +1,12 @@
-"""The decode loop. `Generation` and `Scheduler` both call `advance`, once for each step, until their sequences end."""
+"""The decode loop. `Generation` and `Scheduler` both call `advance`, once for each step, until their sequences end.
+
+On its way to the kernels, one step's work takes these forms:
+
+1. the plan: (sequence, number of rows) pairs;
+2. a `Scheduled` for each sequence, with the tokens of its rows and later its results;
+3. a `Step`: all rows in flat lists. Checking turns those into the arrays of a `CheckedStep`;
+4. `Prepared`, which adds the cells and slots. The backend gets its arrays as a `Batch`.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -116,7 +124,7 @@ def _sample(part: Scheduled, outputs: list[Any], as_tokens: bool) -> None:
         raise part.draft.error
 
     def choose(ahead: int) -> int:
-        """Choose the token that follows the answer and its first `ahead` draft tokens."""
+        """Choose the token that follows the answer and its first `ahead` draft tokens. Without a draft, that is 0."""
         if as_tokens:
             if outputs[ahead] == NON_FINITE:
                 raise non_finite_logits()
@@ -146,6 +154,7 @@ def _commit(cache: KVCache, prepared: Prepared, batch: list[Scheduled]) -> None:
         if sequence.decoding:  # statistics, from which a reader works out the acceptance rate
             sequence.checks.append((len(part.draft.tokens), part.accepted_drafts))
         sequence.computed += part.rows_to_keep
-        if unused := sequence.extend_and_check_stop(part.sampled, part.logprobs):
-            sequence.computed -= unused  # a stop string has ended the answer among the accepted draft tokens
+        surplus = sequence.extend_answer(part.sampled, part.logprobs)  # this may finish the sequence
+        if surplus:  # a stop string has ended the answer among the accepted draft tokens
+            sequence.computed -= surplus
             cache.seq_rm(sequence.seq, sequence.position, -1)

@@ -16,7 +16,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from workbench.backends.factory import BackendSettings, make_backend
-from workbench.backends.overrides import Functions, OverriddenOperations, Overrides, checked_overrides
+from workbench.backends.overrides import Functions, Overrides, checked_overrides
 from workbench.backends.protocol import NON_FINITE, Batch, Draw, Forward
 from workbench.backends.reference import Reference
 from workbench.cache.cells import MAX_POSITION, checked_seq
@@ -153,11 +153,10 @@ class ModelRunner:
     def _run(self, step: CheckedStep, views: list[View], as_tokens: bool = False, draws: Sequence[Draw] = ()) -> Any:
         ngram_rows = ngrams.table_rows(self.model, step, self.cache)
         batch = Batch(step.tokens, step.positions, step.wanted, views, ngram_rows, draws)
-        run = self._forward
-        if overrides := self._overrides:
-            run = lambda ops, weights: self._forward(OverriddenOperations(ops, overrides, batch), weights)  # noqa: E731
-        eager = run is not forward  # a recording or a CUDA graph would skip the Python that was put around `forward`
-        output = self._backend.run(run, batch, as_tokens, eager)
+        forward_pass = self._overrides.around(self._forward, batch) if self._overrides else self._forward
+        # A recording or a CUDA graph replays kernels only. It would skip the Python of an override or of a trace.
+        eager = forward_pass is not forward
+        output = self._backend.run(forward_pass, batch, as_tokens, eager)
         self._backend.counts.steps += 1
         return output
 

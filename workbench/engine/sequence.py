@@ -122,8 +122,8 @@ class Sequence:
     def _seed(self) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.params.seed)
 
-    def extend_and_check_stop(self, tokens: list[int], logprobs: list[Logprobs] | None = None) -> int:
-        """Add sampled tokens to the answer until it finishes. Returns how many tokens came after its end."""
+    def extend_answer(self, tokens: list[int], logprobs: list[Logprobs] | None = None) -> int:
+        """Add sampled tokens to the answer, and finish if it is time to. Returns how many came after the end."""
         for number, token in enumerate(tokens):
             if self.finished:
                 return len(tokens) - number

@@ -91,6 +91,6 @@ class Request(Sequence, Timed):
         return np.array(self.prompt, np.int32)
 
     @property
-    def _cells_to_come(self) -> int:
+    def _most_cells_to_come(self) -> int:
         """The most cells that it may still take. The answer's last token needs none, because it is never fed back."""
         return len(self.prompt) + self.params.max_tokens - 1 - self.computed

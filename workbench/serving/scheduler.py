@@ -1,6 +1,7 @@
 """Continuous batching: requests join and leave between any two steps, and each step mixes the rows of several.
 
 To follow a request, read `submit` and then `step`. `step` hands its plan to `advance` in `engine/decoding.py`.
+A *cell* is the KV cache's memory for one token, and a *row* is one token of a step: see `cache/kv_cache.py`.
 """
 
 import itertools
@@ -68,7 +69,8 @@ class Scheduler:
         self._waiting = WaitingQueue(admission)
         self._running: dict[Request, None] = {}  # an ordered set: the requests in the order in which they started
         self._blocked: Request | None = None  # it did not fit, and nothing has happened since that could make it fit
-        self._to_stream: dict[Request, None] | None = None  # requests that may have new output; None until `stream`
+        self._streaming = False  # whether a `stream` has begun and not yet reached its end
+        self._to_stream: dict[Request, None] = {}  # the requests that may have new output for it
 
     def clock(self) -> float:
         """Return the seconds since the scheduler was made. Requests' times are on this clock."""
@@ -112,9 +114,9 @@ class Scheduler:
                 raise WorkbenchError("A grammar decides where its answer ends. Leave answer_tokens out.")
             request.limit = whole_number("answer_tokens", answer_tokens, 1, max_tokens)
             request.end_tokens = frozenset()
-        if request._cells_to_come > self.engine.context:
+        if request._most_cells_to_come > self.engine.context:
             raise WorkbenchError(
-                f"The request can never fit: it may need {request._cells_to_come:,} cells, and the context has "
+                f"The request can never fit: it may need {request._most_cells_to_come:,} cells, and the context has "
                 f"{self.engine.context:,}. Shorten the prompt, lower max_tokens, or use a larger context."
             )
         with self.lock:
@@ -160,16 +162,15 @@ class Scheduler:
 
     def stream(self) -> Iterator[Output]:
         """Like `run`, but yield each request's new tokens and text after every step. You may submit meanwhile."""
-        if self._to_stream is None:
-            self._to_stream = {}
-        to_stream = self._to_stream
-        while to_stream or self.busy:
-            if not to_stream:
+        while self._to_stream or self.busy:
+            self._streaming = True
+            if not self._to_stream:
                 self.step()
                 continue
-            del to_stream[request := next(iter(to_stream))]
+            del self._to_stream[request := next(iter(self._to_stream))]
             if output := request._unstreamed():
                 yield output
+        self._streaming = False
 
     @uninterruptible
     def cancel(self, request: Request) -> None:
@@ -193,22 +194,26 @@ class Scheduler:
         """Start waiting requests in the queue's order. The first one that does not fit blocks those behind it."""
         self._waiting.wake()
         while (request := self._waiting.first()) and request is not self._blocked:
-            match = self._prefixes.match(request) if self._sharing else Match()
+            match = self._prefixes.match(request) if self._sharing else Match()  # an empty match shares nothing
             if match.leader and match.coming >= max(match.cached + 1, WORTH_WAITING):
                 self._waiting.park_first(match.leader, match.coming)
             elif not self._start(request, match):
-                self._blocked = request
+                self._blocked = request  # this ends the loop
         if self._waiting and not self._running:
             self._blocked = None
             self._waiting.reconsider()
-            raise WorkbenchError(NOT_ALONE if request else "Nothing is running, so admission must return a request.")
+            if request is None:
+                raise WorkbenchError("Nothing is running, so admission must return at least one waiting request.")
+            raise WorkbenchError(NOT_ALONE)
 
     def _start(self, request: Request, match: Match) -> bool:
         """Give the request a sequence in the cache, with the prefix that it shares. Returns whether it fits."""
         if (seq := self._free_seq(sparing=match.source)) is None:
             return False
         shared = self._cache.fork(match.source, seq, match.cached) if match.cached else 0
-        if not self._make_room(sum(map(self._reserved_for, [request, *self._running])) - shared):
+        # It fits if the free cells cover its own needs, and also what is reserved for the requests that are running.
+        needed = self._reserved_for(request) - shared + sum(map(self._reserved_for, self._running))
+        if not self._make_room(needed):
             self._cache.release(seq)
             return False
         request.state = "running"
@@ -228,7 +233,7 @@ class Scheduler:
 
         A reservation is only this number. No cell is taken until a step commits a token to it.
         """
-        return request.pending if self._preempting else request._cells_to_come
+        return request.pending if self._preempting else request._most_cells_to_come
 
     def _make_room(self, tokens: int) -> bool:
         """Return whether this many more tokens fit in the cache, if need be after evicting cached prefixes."""
@@ -279,7 +284,7 @@ class Scheduler:
     # After a step
 
     def _mark_for_stream(self, request: Request) -> None:
-        if self._to_stream is not None:
+        if self._streaming:
             self._to_stream[request] = None
 
     def _offer_prompt(self, request: Request, computed_before: int) -> None:
@@ -301,5 +306,6 @@ class Scheduler:
         del self._running[request]
         if self._sharing:
             self._prefixes.remove_running(request)
+        request.seq = -1
         self._blocked = None
         self._waiting.reconsider()

@@ -27,7 +27,7 @@ def empty_cache(group: Group, leading: tuple[int, ...], kv_type: str, device: to
 
 
 class TorchStore:
-    """`cells` and `scales` are [layer][slot][all K heads, then all V heads][value].
+    """`numbers` and `scales` are [layer][slot][all K heads, then all V heads][value].
 
     `frequencies` are RoPE's, for each layer of the model.
     """
@@ -39,23 +39,23 @@ class TorchStore:
         self._frequencies = frequencies
         self._device = frequencies[0].device
         self._allocate(slots)
-        if self.cells.dtype == torch.int8:  # a step must not be the one that moves this matrix to the device
-            hadamard_matrix(group.head_size, self.cells.device)
+        if self.numbers.dtype == torch.int8:  # a step must not be the one that moves this matrix to the device
+            hadamard_matrix(group.head_size, self.numbers.device)
 
     def _allocate(self, slots: int) -> None:
         leading = (len(self._group.layers), slots + SPARE_SLOTS)
-        self.cells, self.scales = empty_cache(self._group, leading, self.kv_type, self._device)
-        self.layers = dict(zip(self._group.layers, map(LayerKV, self.cells, self.scales), strict=True))
+        self.numbers, self.scales = empty_cache(self._group, leading, self.kv_type, self._device)
+        self.layers = dict(zip(self._group.layers, map(LayerKV, self.numbers, self.scales), strict=True))
         self.slots = slots
 
     def grow(self, slots: int) -> None:
-        before = (self.cells[:, : self.slots], self.scales[:, : self.slots])
+        before = (self.numbers[:, : self.slots], self.scales[:, : self.slots])
         try:
             self._allocate(slots)
         except torch.OutOfMemoryError:
             needs = {"the sliding windows of so many sequences": slots * self._group.slot_bytes(self.kv_type)}
             raise out_of_memory(self._device, needs, "Run fewer sequences at once.") from None
-        for old, new in zip(before, (self.cells, self.scales), strict=True):
+        for old, new in zip(before, (self.numbers, self.scales), strict=True):
             new[:, : old.shape[1]] = old
 
     def _indices(self, slots: SlotIds | list[int]) -> torch.Tensor:
@@ -72,7 +72,7 @@ class TorchStore:
         return keys.cpu().numpy(), values.cpu().numpy()
 
     def zero(self, slots: SlotIds) -> None:
-        for array in (self.cells, self.scales):
+        for array in (self.numbers, self.scales):
             array.index_fill_(1, self._indices(slots), 0)
 
     def copy(self, sources: SlotIds, targets: SlotIds) -> None:
@@ -99,10 +99,10 @@ class TorchStore:
     def dump(self, slots: SlotIds) -> Contents:
         numbers, scales = (
             array[:, self._indices(slots)].unflatten(2, (2, self._group.kv_heads)).transpose(1, 2).contiguous().cpu()
-            for array in (self.cells, self.scales)
+            for array in (self.numbers, self.scales)
         )
         return numbers.numpy(), scales.numpy()
 
     def load(self, slots: SlotIds, contents: Contents) -> None:
-        for array, values in zip((self.cells, self.scales), contents, strict=True):
+        for array, values in zip((self.numbers, self.scales), contents, strict=True):
             array[:, self._indices(slots)] = torch.tensor(values, device=self._device).transpose(1, 2).flatten(2, 3)
