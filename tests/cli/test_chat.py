@@ -11,7 +11,7 @@ import workbench as wb
 from tests.support import rewrite
 from workbench.cli import main
 from workbench.cli.conversation import Conversation
-from workbench.cli.generate import read_prompt
+from workbench.files import read_prompt
 from workbench.sources.loader import DEFAULT_MODEL
 from workbench.tokenizer import chat
 

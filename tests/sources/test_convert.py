@@ -24,7 +24,7 @@ from workbench.sources.loader import convert
         ("config.json", {"is_causal": False}, "is_causal"),
         ("adapter_config.json", {"peft_type": "LORA"}, "LoRA adapter"),
         ("hadamard_packing.json", {"kind": "hadamard-weight-fold"}, "rotated basis"),
-        ("generation_config.json", {"stop_strings": ["\n"]}, "stop_strings"),
+        ("generation_config.json", {"stop_strings": ["\n"]}, "stop_strings.*pass stop="),
         ("generation_config.json", {"suppress_tokens": [5]}, "suppress_tokens"),
         ("generation_config.json", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
         ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),

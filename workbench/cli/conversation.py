@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from workbench.errors import WorkbenchError
 from workbench.files import announce
 from workbench.tokenizer.tokenizer import Tokenizer
 
@@ -18,19 +17,21 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[list[Message]] = []  # each a question, and then its answer
 
+    @property
+    def has_earlier_turns(self) -> bool:
+        return len(self._turns) > 1
+
     def _encode(self, turns: list[list[Message]]) -> list[int]:
         messages = self._opening + [message for turn in turns for message in turn]
         return self._tokenizer.encode_chat(messages, **self._options)
 
     def ask(self, question: str, context: int, keep: int | None) -> list[int]:
-        """The prompt for the next answer. Whole turns are dropped, so that the template's format stays intact."""
+        """Return the prompt for the next answer. With `keep`, earlier turns are dropped until it fits in `context`.
+
+        Only whole turns go, so that the template's format stays intact.
+        """
         self._turns.append([{"role": "user", "content": question}])
-        while len(tokens := self._encode(self._turns)) > context and len(self._turns) > 1:
-            if keep is None:
-                raise WorkbenchError(
-                    f"The context is too small: the chat has {len(tokens):,} tokens, and there are {context:,} cells. "
-                    "Raise it with -c, or add --keep 0 to forget the oldest turns."
-                )
+        while len(tokens := self._encode(self._turns)) > context and keep is not None and self.has_earlier_turns:
             self._roll_over(keep)
         return tokens
 

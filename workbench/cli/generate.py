@@ -1,4 +1,4 @@
-"""`generate`: text on stdout, timings on stderr."""
+"""`generate`: continue a prompt or hold a chat. The text goes to stdout, and everything else to stderr."""
 
 import json
 import sys
@@ -9,36 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.backends.factory import BACKENDS
+from workbench.cli.answer import grammar_fault, print_answer, was_cut_by_the_cache
 from workbench.cli.conversation import Conversation
 from workbench.cli.options import MODEL_HELP, AddCommand, add_kv_type, add_type
-from workbench.engine.engine import Engine
+from workbench.cli.sampling_flags import add_sampling, sampling_params
+from workbench.cli.sized_engine import SizedEngine
 from workbench.engine.generate import Generation
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES
-from workbench.engine.sampling_params import DRAFTS, SamplingParams
+from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError
 from workbench.files import announce, read_prompt
-from workbench.model.model import Model
 from workbench.sources.loader import load
 
 END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-
-
-def _timed(generation: Generation, arrivals: list[float]) -> Iterator[int]:
-    clock = generation.engine.clock
-    start = clock()
-    for token in generation:
-        arrivals.append(clock() - start)
-        yield token
-
-
-def _timings(prompt_tokens: int, arrivals: list[float]) -> str:
-    if not arrivals:
-        return "No token was generated."
-    lines = [f"prefill: {prompt_tokens} tokens in {1000 * arrivals[0]:.0f} ms, {prompt_tokens / arrivals[0]:.1f} tok/s"]
-    if steps := len(arrivals) - 1:
-        seconds = arrivals[-1] - arrivals[0]
-        lines.append(f"decode: {steps} tokens in {1000 * seconds:.0f} ms, {steps / seconds:.1f} tok/s")
-    return "\n".join(lines)
 
 
 def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
@@ -53,25 +36,30 @@ def _prompts(arguments: Namespace, chat: bool) -> Iterable[str]:
     return _typed_turns()
 
 
-def _plain(model: Model, prompt: str, special: bool) -> str | list[int]:
-    if special:
-        return model.tokenizer.encode(prompt, special=True)
-    if spelled := model.tokenizer.spelled_control_token(prompt):
+def _too_long(what: str, sized: SizedEngine, remedy: str = "shorten the prompt") -> WorkbenchError:
+    return WorkbenchError(f"The context is too small: {what}. {sized.limit}, or {remedy}.")
+
+
+def _plain_ids(sized: SizedEngine, prompt: str, special: bool) -> list[int]:
+    tokenizer = sized.engine.model.tokenizer
+    if len(prompt) > sized.longest_prompt * tokenizer.longest_token:  # so that a huge file is not tokenised in vain
+        raise _too_long(f"a prompt of {len(prompt):,} characters can never fit", sized)
+    if not special and (spelled := tokenizer.spelled_control_token(prompt)):
         warnings.warn(
             f"{spelled} in the prompt stays plain text. To make it a control token, add --special.", stacklevel=1
         )
-    return prompt
+    if len(ids := tokenizer.encode(prompt, special=special)) > sized.longest_prompt:
+        raise _too_long(f"the prompt has {len(ids):,} tokens", sized)
+    return ids
 
 
-def _draft(arguments: Namespace) -> str | Model | None:
-    if arguments.draft is None and arguments.guesses is not None:
-        raise WorkbenchError("--guesses needs a draft to make them. Add --draft lookup, or --draft MODEL.")
-    if arguments.draft in (None, *DRAFTS):
-        return arguments.draft
-    try:
-        return load(arguments.draft, arguments.type)
-    except WorkbenchError as error:
-        raise WorkbenchError(f"--draft takes lookup or a model. {error}") from error
+def _chat_ids(sized: SizedEngine, conversation: Conversation, question: str, keep: int | None) -> list[int]:
+    ids = conversation.ask(question, min(sized.engine.context, sized.longest_prompt), keep)
+    if len(ids) > sized.longest_prompt:
+        can_forget = keep is None and conversation.has_earlier_turns
+        remedy = "add --keep 0 to forget the oldest turns" if can_forget else "shorten the message"
+        raise _too_long(f"the chat has {len(ids):,} tokens", sized, remedy)
+    return ids
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -95,54 +83,57 @@ def _typed_turns() -> Iterator[str]:
             yield line.removesuffix("\n")
 
 
-def _answer(generation: Generation, chat: bool) -> str:
-    """Print the text as it comes, and then the timings."""
-    arrivals: list[float] = []
-    answer = ""
-    for text in generation.engine.model.tokenizer.stream(_timed(generation, arrivals)):
-        text = text.lstrip(" ") if chat and not answer else text  # SentencePiece starts a turn with a space
-        print(text, end="", flush=True)
-        answer += text
-    print(flush=True)
-    announce(_timings(len(generation.prompt) - generation.reused, arrivals))
-    return answer
+def _answer(
+    sized: SizedEngine, ids: list[int], params: SamplingParams, arguments: Namespace, turn: int
+) -> tuple[str, str | None]:
+    """Print the answer to one prompt. Returns its text, and a message if it does not complete its grammar."""
+    sized.make_room(len(ids), params.max_tokens)
+    prompt_cache = arguments.prompt_cache if turn == 0 else None  # later turns find their start in the engine
+    generation = Generation(
+        sized.engine,
+        ids,
+        params if params.seed is None else replace(params, seed=params.seed + turn),  # or turns would draw alike
+        mode=arguments.prefill,
+        batch_size=arguments.batch_size,
+        reuse=True,
+        keep=arguments.keep,
+        prompt_cache=prompt_cache,
+    )
+    if prompt_cache is not None:
+        announce(f"prompt cache: {generation.reused:,} of the prompt's {len(ids):,} tokens come from {prompt_cache}")
+    text = print_answer(generation, _is_chat(arguments))
+    if was_cut_by_the_cache(generation):
+        remedy = "add --keep 0 to drop the oldest text and go on" if arguments.keep is None else "lower --keep"
+        announce(
+            f"warning: The answer is cut after {len(generation.tokens):,} tokens, because the context is full. "
+            f"{sized.answer_limit}, or {remedy}."
+        )
+    return text, grammar_fault(generation)
+
+
+def _is_chat(arguments: Namespace) -> bool:
+    return arguments.chat or arguments.system is not None or arguments.chat_template_kwargs is not None
 
 
 def generate(arguments: Namespace) -> None:
-    params = SamplingParams(
-        arguments.max_tokens,
-        arguments.temp,
-        arguments.top_k,
-        arguments.top_p,
-        arguments.seed,
-        _draft(arguments),
-        arguments.guesses,
-    )
-    chat = arguments.chat or arguments.system is not None or arguments.chat_template_kwargs is not None
+    params = sampling_params(arguments)
+    chat = _is_chat(arguments)
     if chat and arguments.special:
         raise WorkbenchError("--special is for a prompt that you format by hand. In a chat, the template does that.")
     prompts = _prompts(arguments, chat)
     model = load(arguments.model, arguments.type)
-    settings = {"threads": arguments.threads, "device": arguments.device, "cuda_graphs": arguments.cuda_graphs}
-    engine = Engine(model, arguments.backend, arguments.context, kv_type=arguments.kv_type, **settings)
-    engine.decode(0)  # loads the kernels outside the clock
-    engine.reset()
+    sized = SizedEngine(model, arguments)
     conversation = Conversation(model.tokenizer, arguments.system, arguments.chat_template_kwargs or {})
     for turn, prompt in enumerate(prompts):
         if chat:
-            ids: str | list[int] = conversation.ask(prompt, engine.context, arguments.keep)
+            ids = _chat_ids(sized, conversation, prompt, arguments.keep)
         else:
-            ids = _plain(model, prompt, arguments.special)
-        generation = Generation(
-            engine,
-            ids,
-            params if params.seed is None else replace(params, seed=params.seed + turn),  # or turns would draw alike
-            mode=arguments.prefill,
-            batch_size=arguments.batch_size,
-            reuse=True,
-            keep=arguments.keep,
-        )
-        answer = _answer(generation, chat)
+            ids = _plain_ids(sized, prompt, arguments.special)
+        answer, fault = _answer(sized, ids, params, arguments, turn)
+        if fault and isinstance(prompts, list):  # a script may be reading the answer
+            raise WorkbenchError(fault)
+        if fault:  # someone who types the turns can see this, and keeps the chat
+            announce(f"warning: {fault}")
         if chat:
             conversation.answered(answer)
 
@@ -164,20 +155,16 @@ def add_commands(command: AddCommand) -> None:
         help='such as {"enable_thinking": false}; implies --chat',
     )
     add("--special", action="store_true", help="read control tokens, such as <|im_start|>, in a plain prompt")
-    add("-n", "--max-tokens", type=int, default=128, metavar="N", help="default: 128")
-    add("--temp", type=float, default=0.0, metavar="T", help="temperature (default: 0, which is greedy)")
-    add("--top-k", type=int, default=0, metavar="K", help="default: 0, no limit")
-    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, no limit")
-    add("--seed", type=int, help="default: a new one each time")
+    add("--prompt-cache", metavar="FILE", help="save the prompt's keys and values here, and reuse them in later runs")
+    add_sampling(parser)
     add("--backend", choices=BACKENDS, default="numba")
     add("--device", default="auto", metavar="D", help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
     add("--cuda-graphs", action=BooleanOptionalAction, help="default: on with a GPU")
     add("--prefill", choices=MODES, default="batched")
     add("-b", "--batch-size", type=int, default=DEFAULT_BATCH_SIZE, metavar="B", help=f"default: {DEFAULT_BATCH_SIZE}")
-    add("-c", "--context", type=int, metavar="CELLS", help="default: 2048, or the model's own if that is less")
+    add("-c", "--context", type=int, metavar="CELLS", help="default: enough for the prompt and -n")
+    add("--max-model-len", type=int, metavar="N", help="the most tokens of a prompt and its answer together")
     add_kv_type(parser)
     add("--keep", type=int, metavar="N", help="when the context is full, keep its first N tokens and roll over")
-    add("--draft", metavar="lookup|MODEL", help="speculate: guess tokens from earlier text, or with a small model")
-    add("--guesses", type=int, metavar="N", help="the most in a step (default: 7 for lookup, 3 for a model)")
     add("-t", "--threads", type=int, help="default: one per core")
     parser.set_defaults(run=generate)

@@ -9,7 +9,6 @@ from workbench.sources.hf_folder import read_json
 
 # Key -> its value that changes nothing. These decide what may be written, or when it ends.
 REFUSED: dict[str, Any] = {
-    "stop_strings": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "bad_words_ids": [],
@@ -42,6 +41,11 @@ def sampling_keys(folder: Path) -> dict[str, Any]:
 def end_tokens(folder: Path, hf_config: dict[str, Any]) -> list[int]:
     """Return the ids at which transformers' `generate` stops."""
     path, settings = _settings(folder)
+    if strings := settings.get("stop_strings"):
+        raise WorkbenchError(
+            f"{path} sets stop_strings, which a GGUF file cannot hold. Remove it from a copy of the folder, and pass "
+            f"stop={strings!r:.80} when you generate. On the command line, give --stop once for each string."
+        )
     for key, neutral in REFUSED.items():
         if settings.get(key) not in (None, neutral):
             raise WorkbenchError(
