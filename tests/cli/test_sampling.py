@@ -154,6 +154,7 @@ def test_a_logits_processor_may_be_in_a_module(run, tmp_path):
         (["--draft", "grammar"], "Add --json-schema or --regex"),
         (["-j", "{}", "--regex", "a"], "only one of"),
         (["-j", "{type: object}"], "line 1 column 2"),
+        (["-j", '{"const": NaN}'], "it has NaN"),
         (["-j", ""], "not valid JSON"),
         (["-j", "absent.json"], "Cannot read absent.json"),
         (["-j", "mine.py"], "mine.py is not valid JSON"),

@@ -3,7 +3,7 @@
 import json
 import re
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import Any, NoReturn
 
 from workbench.cli.logits_processors import load_processor
 from workbench.engine.sampling_params import DRAFTS, SamplingParams
@@ -22,9 +22,13 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\(.)", lambda found: ESCAPES.get(found[1], found[0]), text)
 
 
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it has {name}, which is no JSON number")
+
+
 def _parsed_schema(text: str, where: str, advice: str) -> dict[str, Any]:
     try:
-        schema = json.loads(text)
+        schema = json.loads(text, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise WorkbenchError(f"{where} is not valid JSON: {first_line(error)}. {advice}") from None
     if not isinstance(schema, dict) or (schema and SCHEMA_KEYWORDS.isdisjoint(schema)):
