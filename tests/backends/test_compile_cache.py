@@ -31,7 +31,7 @@ def test_the_fingerprint_covers_all_that_compiled_code_can_import():
     assert reachable <= {name.removesuffix(".__init__") for name in covered}
 
 
-@pytest.mark.parametrize(("file", "constant"), [("cache/views.py", "ALIGNMENT"), ("model/tensors.py", "Q8_BLOCK")])
+@pytest.mark.parametrize(("file", "constant"), [("cache/index.py", "ALIGNMENT"), ("model/tensors.py", "Q8_BLOCK")])
 def test_a_changed_constant_gets_new_machine_code(source, file, constant):
     before = python("-B", "-c", FOLDER, cwd=source).stdout
     path = source / "workbench" / file

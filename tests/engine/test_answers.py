@@ -8,7 +8,9 @@ import pytest
 from scipy.special import log_softmax
 
 import workbench as wb
-from tests.support import all_logits, tokens
+from tests.sources.folders import save_llama, sentencepiece_tokenizer
+from tests.support import all_logits, rewrite, tokens
+from workbench.engine.grammar import Grammar
 from workbench.tokenizer.detokenizer import Detokenizer
 
 PROMPT = tokens(6) * 3
@@ -147,6 +149,18 @@ def test_an_answer_follows_its_grammar(engine, model, seed):
     assert re.fullmatch(pattern, matched.text) and as_json.finish_reason == matched.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("text", ["the oven", " the", "a▁b", "cafe\u0301", "x</s>y", "  a\n\nb"])
+def test_a_grammar_spells_its_text_exactly_where_encode_would_change_it(tmp_path, text):
+    sentencepiece_tokenizer().save(str(save_llama(tmp_path) / "tokenizer.json"))
+    tokenizer = wb.load_tokenizer(tmp_path)
+    assert tokenizer.token_bytes(tokenizer.encode("the", add_bos=False)[0]).startswith(b" ")
+    grammar = Grammar(tokenizer, wb.SamplingParams(regex=text))
+    answer = []
+    while (token := int(grammar.allowed(answer).argmax())) not in tokenizer.end_tokens:
+        answer += grammar.forced(answer) or [token]
+    assert b"".join(map(tokenizer.token_bytes, answer)).decode() == text
+
+
 def test_forced_tokens_are_always_accepted(engine):
     checks = generated(engine, json_schema=SCHEMA, draft="grammar").checks
     assert all(drafted == accepted for drafted, accepted in checks) and sum(drafted for drafted, _ in checks) > 8
@@ -191,6 +205,7 @@ def test_one_requests_failure_ends_only_that_request(engine, processor, error, c
         ({"logprobs": True}, "logprobs"),
         ({"logits_processors": raising}, "list of functions"),
         ({"regex": "(a"}, "this regex.*unclosed"),
+        ({"regex": "\ud800"}, "regex is not valid"),
         ({"json_schema": "{no"}, "json_schema"),
         ({"json_schema": {"type": "colour"}}, "json_schema.*colour"),
         ({"json_schema": {"const": {1, 2}}}, "json_schema"),
@@ -267,3 +282,35 @@ def test_cells_can_be_evicted_between_steps(model, shifts, draft):
                 cache.seq_add(0, victim + 1, -1, -int(shifts))
             position -= shifts
     assert len(generation.tokens) == 60
+
+
+def test_a_rollover_frees_cells_after_evictions_have_left_a_gap(model):
+    engine = wb.Engine(model, context=32)
+    generation = wb.Generation(engine, tokens(8), wb.SamplingParams(150, regex="[a-z]{999}"), keep=4)
+    while len(generation.tokens) < 60:
+        generation.step()
+        engine.cache.seq_rm(0, 4, max(4, engine.length() - 10))
+    assert len(list(generation)) == 90
+
+
+def test_nan_in_a_shared_prefix_ends_only_the_request_that_caused_it(model, odd_file, tmp_path):
+    table = model.tensors["token_embd.weight"].floats()
+    table[516] = np.nan
+    engine = wb.Engine(wb.load(rewrite(odd_file, tmp_path / "m.gguf", tensors={"token_embd.weight": table})))
+    expected = generated(engine, 6, tokens(23)).tokens
+    engine.reset()
+    scheduler = wb.Scheduler(engine, budget=32, share_prefixes=True)
+    prompts = [[*tokens(20), 516, *tokens(30)], tokens(23), [*tokens(20), 516, 1]]
+    requests = [scheduler.submit(prompt, 6) for prompt in prompts]
+    with pytest.warns(UserWarning, match="NaN"):
+        scheduler.run()
+    assert [request.finish_reason for request in requests] == ["error", "length", "error"]
+    assert requests[1].tokens == expected
+
+
+def test_a_processor_cannot_cancel_in_the_middle_of_a_step(engine):
+    scheduler = wb.Scheduler(engine)
+    request = scheduler.submit([1, 2], logits_processors=[lambda ids, logits: scheduler.cancel(request)])
+    with pytest.warns(UserWarning, match="between steps"):
+        scheduler.run()
+    assert engine.cache.free == engine.context

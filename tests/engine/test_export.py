@@ -150,3 +150,9 @@ def test_a_file_that_is_no_prompt_cache_of_this_engine_is_kept(engine, model, tm
     with pytest.raises(wb.WorkbenchError, match="prompt_cache must be a path"):
         engine.generate("Hello", prompt_cache=True)
     assert engine.steps == 0
+
+
+def test_a_prompt_cache_is_written_even_if_no_answer_is_wanted(engine, tmp_path):
+    warming = engine.generate(tokens(30), 0, prompt_cache=tmp_path / "prompt.bin")
+    assert (list(warming), warming.finish_reason) == ([], "length")
+    assert wb.Generation(engine, tokens(40), wb.SamplingParams(), prompt_cache=tmp_path / "prompt.bin").reused == 30

@@ -93,8 +93,8 @@ def test_attention_gets_the_layer_and_the_positions_if_it_names_them(models, bac
     engine.cache.seq_rm(0, 2, 7)
     seen.clear()
     engine.step(wb.Step([1, 2, 3], [9, 0, 10], [0, 1, 0], [True] * 3))
-    assert seen == [(0, [7, 8, 9, 10]), (0, [0]), (1, [0, 1, 7, 8, 9, 10]), (1, [0])]
-    only_layer = {"attention": lambda q, k, v, visible, scale, layer: seen.append(layer) or q}
+    assert seen == [(0, [0, 1, 7, 8, 9, 10]), (0, [0]), (1, [0, 1, 7, 8, 9, 10]), (1, [0])]
+    only_layer = {"attention": lambda q, *others, layer=None: seen.append(layer) or q}
     wb.Engine(models["gemma3"], backend, device="cpu", overrides=only_layer).decode(1)
     assert seen[-2:] == [0, 1]
 

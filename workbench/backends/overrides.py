@@ -43,10 +43,11 @@ def checked_overrides(overrides: Functions | None, config: Config) -> Functions:
 def _keywords_of(function: Callable[..., Any]) -> list[str]:
     """Return those of ATTENTION_KEYWORDS that `function` names after its five positional parameters."""
     try:
-        parameters = list(inspect.signature(function).parameters)
+        parameters = inspect.signature(function).parameters.values()
     except ValueError:  # some compiled functions do not tell
         return []
-    return [name for name in parameters[5:] if name in ATTENTION_KEYWORDS]
+    named = [p.name for n, p in enumerate(parameters) if n >= 5 or p.kind is p.KEYWORD_ONLY]
+    return [name for name in ATTENTION_KEYWORDS if name in named]
 
 
 def _call(arrays: Arrays, name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

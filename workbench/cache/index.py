@@ -8,10 +8,21 @@ middle of a sequence, place and position are equal.
 import bisect
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 CellIds = NDArray[np.int32]
 NO_CELLS: CellIds = np.empty(0, np.int32)
+# The CPU's attention kernel works in tiles of this many cells, counted from a sequence's first cell. A window must not
+# move the edges of those tiles, or sums would be added in another order and the logits' last bits would change.
+ALIGNMENT = 64
+
+
+def common_length(a: ArrayLike, b: ArrayLike) -> int:
+    """Return the length of the common prefix of two lists of tokens."""
+    first, second = map(np.asarray, (a, b))
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 class SequenceIndex:
@@ -41,6 +52,10 @@ class SequenceIndex:
     def place_of(self, position: int) -> int:
         """Return the place of the first cell at or after `position`."""
         return bisect.bisect_left(self.buffer, position, 0, self.count, key=self._positions.item)
+
+    def window_start(self, position: int, window: int) -> int:
+        """Return the first place that attention reads for a row at `position`: its window's, rounded down to a tile."""
+        return self.place_of(position - window + 1) // ALIGNMENT * ALIGNMENT if window else 0
 
     def splice(self, start: int, stop: int, cells: CellIds) -> None:
         """Replace the cells at the places [start, stop) with `cells`. The cells before `start` are not touched."""

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.cache.cells import EMPTY, Cells
-from workbench.cache.index import NO_CELLS, CellIds, SequenceIndex
+from workbench.cache.index import NO_CELLS, CellIds, SequenceIndex, common_length
 from workbench.cache.pools import Pool, Store
 from workbench.cache.uninterruptible import uninterruptible
 from workbench.cache.views import CheckedStep, Ints, SequenceView, View
@@ -76,7 +76,7 @@ class KVCache(Cells):
         index = self.index[seq]
         rows = step.rows_of[seq]
         window = pool.group.window
-        skipped = index.place_of(step.positions.item(rows[0]) - window + 1) if window else 0
+        skipped = index.window_start(step.positions.item(rows[0]), window)
         past = index.cells[skipped:]
         positions = functools.partial(self._positions_of, past, step.positions[rows])
         starts = positions().searchsorted(step.positions[rows] - window + 1) if window else np.zeros_like(rows)
@@ -144,9 +144,7 @@ class KVCache(Cells):
     def reusable(self, seq: int, tokens: Sequence[int] | Ints) -> int:
         """Return how many of `tokens`, from the first on, the sequence holds just as a fresh prefill would."""
         index = self.index[seq]
-        held = self.tokens[index.cells[: min(index.exact, len(tokens))]]
-        differs = held != tokens[: len(held)]
-        return int(differs.argmax()) if differs.any() else len(held)
+        return common_length(self.tokens[index.cells[: min(index.exact, len(tokens))]], tokens)
 
     @uninterruptible
     def truncate(self, seq: int, length: int) -> int:
@@ -172,12 +170,14 @@ class KVCache(Cells):
         keep = whole_number("keep", keep, 0)
         if keep == 0 and len(cells) and self.tokens[cells[0]] == self._bos:
             keep = int(self.positions[cells[0]]) + 1  # many models write nonsense without their BOS token
-        drop = (self.index[seq].next_position - keep + 1) // 2
-        if drop > 0:
-            start, stop = self.places(seq, keep, keep + drop)
+        index = self.index[seq]
+        start = index.place_of(keep)
+        stop = (start + index.count + 1) // 2  # cells are counted, because evictions may have left gaps
+        if start < stop:
             self.need(int(self.shared(cells[stop:], seq).sum()), cells[start:stop], seq)  # before anything is dropped
-            self.seq_rm(seq, keep, keep + drop)
-            self.seq_add(seq, keep + drop, -1, -drop)
+            self.remove(seq, start, stop)
+            if start < index.count:
+                self.seq_add(seq, keep, -1, keep - index.position_at(start))
 
 
 def _by_sequence(step: CheckedStep, numbers: CellIds) -> dict[int, CellIds]:

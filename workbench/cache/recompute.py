@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from workbench.cache.index import ALIGNMENT
 from workbench.cache.kv_cache import KVCache
 from workbench.cache.pools import SlotIds
 from workbench.cache.views import CheckedStep, Ints, SequenceView, View
@@ -26,14 +27,14 @@ def recompute_windows(
     index = cache.index[seq]
     missing: dict[WindowPool, Ints] = {}  # places in the sequence
     for window_pool in cache.window_pools:
-        start = index.place_of(position - window_pool.group.window + 1)
+        start = index.window_start(position, window_pool.group.window)
         missing[window_pool] = start + window_pool.missing(index, start).nonzero()[0]
     if not any(map(len, missing.values())):
         return
 
     all_missing = np.concatenate(list(missing.values()))
     reach = sum(len(pool.group.layers) * (pool.group.window - 1) for pool in cache.window_pools)
-    first = index.place_of(index.position_at(all_missing.min()) - reach)
+    first = index.window_start(index.position_at(all_missing.min()), reach + 1)
     stop = int(all_missing.max()) + 1
     cells = index.cells[:stop]
     positions = cache.positions[cells].astype(np.int64)
@@ -44,7 +45,7 @@ def recompute_windows(
     for pool in cache.pools:
         if isinstance(pool, WindowPool):
             starts.append(positions.searchsorted(positions[first:] - pool.group.window + 1).clip(min=first))
-            ring = pool.free_slots(min(len(places), int((places - starts[-1]).max()) + STEP_ROWS))
+            ring = pool.free_slots(min(len(places), int((places - starts[-1]).max()) + ALIGNMENT + STEP_ROWS))
             slots.append(ring[np.arange(stop) % len(ring)])
         else:
             starts.append(np.zeros_like(places))
@@ -66,7 +67,7 @@ def recompute_windows(
 
 def _view(slots: SlotIds, starts: Ints, positions: Ints, low: int) -> SequenceView:
     """List what the rows from the place `low` on may see. `slots` and `positions` are by place."""
-    skipped = int(starts[0])
+    skipped = int(starts[0]) // ALIGNMENT * ALIGNMENT
     high = low + len(starts)
     rows = np.arange(len(starts))
     return SequenceView(

@@ -3,7 +3,7 @@
 vLLM calls these the slot mapping and the block tables. A step has one `View` for each group of layers.
 
 Without a sliding window, as in Llama, a view is simple: each sequence lists all its slots, and each row sees that list
-from its beginning up to the row's own slot. `starts`, `skipped` and the padding are then all 0.
+from its beginning up to the row's own slot. `starts` and `skipped` are then 0.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,6 @@ from numpy.typing import NDArray
 from workbench.cache.pools import SlotIds
 
 Ints = NDArray[np.int64]
-# The CPU's attention kernel works in tiles of this many slots, counted from a sequence's first cell. A window must not
-# move the edges of those tiles, or sums would be added in another order and the logits' last bits would change.
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -35,10 +32,10 @@ class SequenceView(NamedTuple):
     """One sequence's part of a view. Its list of slots is `past` and then `new`, in position order."""
 
     rows: Ints  # the sequence's rows in the step
-    past: SlotIds  # of the cached tokens that any of these rows may see
+    past: SlotIds  # of the cached tokens, from the start of the first row's window on
     new: SlotIds  # of the rows themselves
     starts: Ints  # for each row, the first entry of the list that it may see. The last one is the row's own.
-    skipped: int  # the sequence's cells before the list, which lie outside the window
+    skipped: int  # the sequence's cells before the list, which lie outside the window; a whole number of tiles
     positions: Callable[[], Ints]  # returns the position of each entry. Only a reader's own attention asks for them.
 
     @property
@@ -76,11 +73,8 @@ class View:
         pieces = []
         end = 0
         for sequence in sequences:
-            # The first tile is filled up with a slot that is known to hold finite numbers. The spans hide it.
-            if padding := sequence.skipped % ALIGNMENT:
-                pieces.append(np.full(padding, (sequence.past if len(sequence.past) else sequence.new)[0], np.int32))
             pieces += [sequence.past, sequence.new]
-            origin = end + padding
+            origin = end
             end = origin + len(sequence.past) + len(sequence.new)
             written[sequence.rows] = sequence.new
             spans[sequence.rows, 0] = origin + sequence.starts

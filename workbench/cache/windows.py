@@ -90,7 +90,7 @@ class WindowPool(Pool):
         return slots[np.argsort(self._assigned_at[slots])]
 
     def _protected_from(self, index: SequenceIndex) -> int:
-        return index.place_of(index.next_position - self.group.window - SLACK)
+        return index.window_start(index.next_position - SLACK, self.group.window)
 
     def _grow(self, slots: int) -> None:
         added = (0, slots - self.store.slots)
@@ -124,7 +124,7 @@ class WindowPool(Pool):
         self._checkpoints = {last: window for last, window in self._checkpoints.items() if last not in cells}
 
     def checkpoint(self, index: SequenceIndex, place: int) -> None:
-        window = index.cells[index.place_of(index.position_at(place - 1) + 1 - self.group.window) : place].copy()
+        window = index.cells[index.window_start(index.position_at(place - 1), self.group.window) : place].copy()
         last = int(window[-1])
         self._checkpoints.pop(last, None)
         self._checkpoints[last] = window

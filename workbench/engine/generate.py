@@ -55,6 +55,8 @@ class Generation(Sequence):
         self._cache = engine.cache
         self._index = engine.cache.index[self.seq]
         self._file = None if prompt_cache is None else PromptCache(engine, prompt_cache, self.prompt)
+        if self._file:
+            self.finish_reason = None  # even with max_tokens=0, the prompt is prefilled and saved
         self._started = False
         self._earlier_additions = 0  # to the sequence, by others before this generation started
         self._shifts = 0  # of the sequence, which `self.shift` has accounted for
@@ -91,12 +93,14 @@ class Generation(Sequence):
         if self.finished:
             return
         with self.lock:
-            if self._started:
+            if self._started and self.limit:  # an interrupted `_prefill_only` starts again
                 self._follow_edits()
             else:
                 self._start()
             if self.decoding and self._room() < 1:
                 self._roll_over_or_finish()
+            if not self.limit:
+                self._prefill_only()
             if not self.finished:
                 advance(self.engine, [(self, self._batch_size)], spare_rows=self._room() - 1)
             if self.error:
@@ -105,6 +109,11 @@ class Generation(Sequence):
                 self._file.save(self.seq)
         if self.finished and self._cache.lookup == "verify":
             self._cache.verifier.report()
+
+    def _prefill_only(self) -> None:
+        self.engine.prefill(self.prompt[self.computed :], self._mode, self._batch_size, self.seq)
+        self.computed = len(self.prompt)
+        self.finish("length")
 
     def _check_fits(self) -> int:
         """Refuse a prompt that the cache cannot take. Returns how many of its tokens are computed already."""

@@ -17,6 +17,7 @@ from workbench.tokenizer.tokenizer import Tokenizer
 
 # The layout of json.dumps. If whitespace were free, a small model could fill its whole answer with it.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LONGEST = 32  # bytes of a token that `_Vocabulary` looks for by itself
 
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer] = weakref.WeakKeyDictionary()
 
@@ -31,21 +32,37 @@ class _Vocabulary:
         ]
         self.tokens = [text or f"<[{token}]>".encode() for token, text in enumerate(texts)]
         self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+        self._by_text = {text: token for token, text in enumerate(texts) if text}
         self.eos_token_id = min(tokenizer.end_tokens)
         self.bos_token_id = tokenizer.bos
 
-    def __call__(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_bos=False))
+    def __call__(self, data: bytes) -> list[int]:
+        """Return tokens that spell exactly `data`. llguidance calls this for text that a grammar forces.
+
+        The model's own way to cut the text is best. But `encode` may add a space in front, which a line break before
+        the text absorbs; or it may normalise the text, and then the longest tokens that fit have to do.
+        """
+        for before in ("", "\n"):
+            tokens = list(self._tokenizer.encode(before + data.decode(errors="replace"), add_bos=False))
+            while tokens and len(spelled := b"".join(self.tokens[token] for token in tokens)) >= len(data):
+                if spelled == data:
+                    return tokens
+                del tokens[0]
+        tokens = []
+        while length := next((n for n in range(min(len(data), LONGEST), 0, -1) if data[:n] in self._by_text), 0):
+            tokens.append(self._by_text[data[:length]])
+            data = data[length:]
+        return tokens
 
 
-def _compiled(params: SamplingParams) -> str:
-    if params.regex is not None:
-        return llguidance.LLMatcher.grammar_from_regex(params.regex)
+def _compiled(option: str, params: SamplingParams) -> str:
     try:
+        if params.regex is not None:
+            return llguidance.LLMatcher.grammar_from_regex(params.regex)
         schema = params.json_schema if isinstance(params.json_schema, str) else json.dumps(params.json_schema)
         return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
     except (TypeError, ValueError) as error:
-        raise WorkbenchError(f"json_schema is no valid JSON schema: {first_line(error)}.") from error
+        raise WorkbenchError(f"This {option} is not valid: {first_line(error)}.") from error
 
 
 class Grammar:
@@ -59,7 +76,7 @@ class Grammar:
         self._tokenizer = tokenizer
         self._end_tokens = list(tokenizer.end_tokens)
         self._option = "json_schema" if params.regex is None else "regex"
-        self._matcher = llguidance.LLMatcher(_vocabularies[tokenizer], _compiled(params), log_level=0)
+        self._matcher = llguidance.LLMatcher(_vocabularies[tokenizer], _compiled(self._option, params), log_level=0)
         self._consumed: list[int] | None = []  # the tokens that the matcher has taken; None if that is unknown
         self.allowed([])  # a faulty grammar is refused now, before any step
 

@@ -41,8 +41,12 @@ def checked_engine(engine: Any, name: str = "engine") -> "ModelRunner":
     return instance_of(name, engine, ModelRunner, "an engine, such as wb.Engine(model)")
 
 
-def non_finite_logits() -> WorkbenchError:
-    return WorkbenchError(
+class NonFiniteLogits(WorkbenchError):
+    pass
+
+
+def non_finite_logits() -> NonFiniteLogits:
+    return NonFiniteLogits(
         "The logits hold NaN or inf, so the weights are damaged. Download or convert the model again. "
         "If you replaced an operation with your own, look there first: a row that may see no cell gives NaN."
     )

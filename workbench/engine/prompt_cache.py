@@ -3,8 +3,7 @@
 import os
 import tempfile
 
-import numpy as np
-
+from workbench.cache.index import common_length
 from workbench.engine import export
 from workbench.engine.model_runner import ModelRunner
 from workbench.errors import WorkbenchError, path_of
@@ -21,9 +20,7 @@ class PromptCache:
         self._runner = runner
         self._path = path_of("prompt_cache", path)
         self._saved = self._read()
-        held = self._saved.tokens[: min(self._saved.exact, len(prompt))] if self._saved else np.empty(0)
-        differs = np.not_equal(held, prompt[: len(held)])
-        common = int(differs.argmax()) if differs.any() else len(held)
+        common = common_length(self._saved.tokens[: self._saved.exact], prompt) if self._saved else 0
         self.reusable = min(common, len(prompt) - 1)  # the last token must run, because logits are not saved
         self._is_current = common == len(prompt)
         if not self._is_current:

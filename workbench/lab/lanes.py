@@ -77,7 +77,7 @@ def run_lane(
 
     def look() -> None:
         """Drawing every cell takes too long to do after each step."""
-        lane.text = "".join(engine.model.tokenizer.stream(generation.tokens))
+        lane.text = generation.text
         lane.cells = views.pool(engine, labels=False)
 
     while not generation.finished and not stop.is_set():

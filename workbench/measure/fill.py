@@ -35,7 +35,7 @@ def fill(engine: Engine, count: int, random: np.random.Generator, seq: int = 0) 
             originals = pool.slots_of(latest)
             cells = added
             if window := pool.group.window:  # only the latest cells get slots, and also those that a rewind has exposed
-                cells = index.cells[index.place_of(index.next_position - window - SLACK) :]
+                cells = index.cells[index.window_start(index.next_position - SLACK, window) :]
                 cells = cells[pool.slots_of(cells) == NONE]
             slots = pool.find_slots(cells)
             pool.store.copy(np.resize(originals[originals != NONE], len(slots)), slots)  # slot 0, if none is left

@@ -14,17 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.cache.index import common_length
 from workbench.serving.executor import Cache
 from workbench.serving.request import Request
 
 Ids = NDArray[np.int32]
-
-
-def common_length(a: Ids, b: Ids) -> int:
-    """Return the length of the common prefix of two prompts."""
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length
 
 
 class SortedPrompts:
@@ -78,7 +72,7 @@ class PrefixCache:
 
     def match(self, request: Request) -> Match:
         """Find the longest prefix to share. The prompt's last token is left out, because its logits are needed."""
-        ids = request._prompt_array[:-1]
+        ids = request._prompt_array[: 0 if request._doubts_prefix else -1]
         source, cached = self.longest_kept(ids)
         leader = None
         coming = 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.engine.model_runner import NonFiniteLogits
 from workbench.engine.sampling_params import SamplingParams
 from workbench.engine.sequence import Sequence
 from workbench.model.model import Model
@@ -62,6 +63,8 @@ class Request(Sequence, Timed):
         self.token_times = []
         self.preemptions = 0
         self._number = 0  # how many requests its scheduler had before it
+        self._shares_prefix = False  # whether it has cells that another request computed
+        self._doubts_prefix = False  # whether those have failed it, so that it must compute its own
         self._streamed: tuple[int, int, str | None] = (0, 0, None)  # tokens, pieces of text, and finish reason
 
     def __repr__(self) -> str:
@@ -75,6 +78,13 @@ class Request(Sequence, Timed):
     def answer_tokens(self) -> int:
         """In a load test, the length at which the answer will end. Otherwise this is max_tokens."""
         return self.limit
+
+    def finish(self, reason: str, error: Exception | None = None) -> None:
+        """One token's NaN spoils its whole chunk, so NaN in a shared prefix may be another request's fault."""
+        if isinstance(error, NonFiniteLogits) and self._shares_prefix:
+            self._doubts_prefix = True
+        else:
+            super().finish(reason, error)
 
     def _unstreamed(self) -> Output | None:
         """Return what has not been streamed yet, if anything, and count it as streamed."""

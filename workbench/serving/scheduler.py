@@ -69,6 +69,7 @@ class Scheduler:
         self._waiting = WaitingQueue(admission)
         self._running: dict[Request, None] = {}  # an ordered set: the requests in the order in which they started
         self._blocked: Request | None = None  # it did not fit, and nothing has happened since that could make it fit
+        self._stepping = False
         self._streaming = False  # whether a `stream` has begun and not yet reached its end
         self._to_stream: dict[Request, None] = {}  # the requests that may have new output for it
 
@@ -139,7 +140,11 @@ class Scheduler:
 
         # 3. Run the model and sample: see `advance` in engine/decoding.py. Draft tokens get the rows that are left.
         spare_rows = min(self._budget, self._cache.free) - sum(rows for _, rows in plan)
-        rows_run = self._executor.advance(plan, spare_rows)
+        self._stepping = True
+        try:
+            rows_run = self._executor.advance(plan, spare_rows)
+        finally:
+            self._stepping = False
 
         # 4. Note when each new token came, and let the requests that have finished go.
         now = self._executor.clock()
@@ -147,7 +152,9 @@ class Scheduler:
             if new_tokens := len(request.tokens) - len(request.token_times):
                 request.token_times += [now] * new_tokens
             self._mark_for_stream(request)
-            if self._sharing and before < len(request.prompt) and not request.error:
+            if request._shares_prefix and request._doubts_prefix:
+                self._preempt(request)
+            elif self._sharing and before < len(request.prompt) and not request.error:
                 self._offer_prompt(request, before)
             if request.finish_reason:
                 self._end(request, "done")
@@ -176,6 +183,8 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         """Stop a request and free its cells. Its tokens so far stay."""
         instance_of("The request", request, Request, "what submit returned")
+        if self._stepping:
+            raise WorkbenchError("A logits processor or an override cannot cancel a request. Do that between steps.")
         if request in self._waiting or request in self._running:
             request.finish("abort")
             self._end(request, "cancelled")
@@ -219,6 +228,7 @@ class Scheduler:
         request.state = "running"
         request.seq = seq
         request.computed = shared
+        request._shares_prefix = shared > 0
         self._waiting.remove(request)
         self._running[request] = None
         if self._sharing:

@@ -5,6 +5,7 @@ A step pays only for the requests that it could admit, however long the queue is
 
 import heapq
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -14,8 +15,7 @@ Admission = Callable[[list[Request]], Iterable[Request]]
 Entry = tuple[tuple[float, int], Request]  # the lowest key goes first
 
 
-def _key(request: Request) -> tuple[float, int]:
-    return request.priority, request._number
+_key = attrgetter("priority", "_number")
 
 
 class WaitingQueue:
@@ -68,8 +68,8 @@ class WaitingQueue:
             heapq.heappop(self._ready)
 
     def _reorder(self, order: Any) -> None:
-        requests = list(order) if isinstance(order, Iterable) else [None]
-        if not all(isinstance(r, Request) and r in self for r in requests) or len(set(requests)) < len(requests):
+        requests: list[Any] = list(order) if isinstance(order, Iterable) else [None]
+        if set(map(type, requests)) - {Request} or len(self._requests.intersection(requests)) < len(requests):
             raise WorkbenchError(
                 f"admission must return waiting requests, each at most once, not {order!r:.60}. "
                 "An example is sorted(waiting, key=lambda request: request.max_tokens)."

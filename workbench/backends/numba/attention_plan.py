@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.cache.views import ALIGNMENT, Ints, View
+from workbench.cache.index import ALIGNMENT
+from workbench.cache.views import Ints, View
 from workbench.model.layers import Group
 
 KEYS = ALIGNMENT  # cells per tile
