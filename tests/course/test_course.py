@@ -110,7 +110,8 @@ def test_a_stage_builds_on_the_earlier_ones_and_writes_the_engines_tokens(out, s
     (path,) = find_lessons([f"build_{stage}"])
     assert all(f"Stage {earlier}: yours" in str(outputs_of(out, path)) for earlier in range(1, stage))
     assert "yours" in results_of(out, path.stem).takeaway
-    expected = list(wb.Generation(wb.Engine(wb.load(), context=16), "The capital of France is", wb.SamplingParams(3)))
+    greedy = wb.SamplingParams(3, repetition_penalty=1)
+    expected = list(wb.Generation(wb.Engine(wb.load(), context=16), "The capital of France is", greedy))
     written = reported(out, path)["written"]
     assert len(written) >= 2 and written == expected[: len(written)]
 
@@ -130,6 +131,11 @@ def test_rows_have_their_true_units(out):
 def test_lesson_06_finds_the_sink_and_what_dropping_it_costs(out):
     rows = wb.read_results(out / "06_kv_cache").query("experiment == 'perplexity'").set_index("arm")["median"]
     assert rows["shift, keep = 0"] > 2 * rows["shift, keep = 1"]
+
+
+def test_lesson_15_finds_that_both_policies_which_keep_the_sink_beat_a_window(out):
+    rows = wb.read_results(out / "15_long_context").query("experiment == 'eviction'").set_index("arm")["median"]
+    assert rows["window"] > 2 * max(rows["attention sinks"], rows["heavy hitters"])
 
 
 def test_the_soak_gives_each_lookups_share_or_a_doubt(out):

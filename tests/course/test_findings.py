@@ -174,10 +174,10 @@ def test_the_boxes_of_a_large_pool_account_for_every_cell(model, order):
 
 def test_lesson_13_states_no_rate_or_gain_without_a_draft_token(lesson):
     started = lesson("13", quick=True)
-    started.execute("def generate(")
+    started.execute("speculated = ")
     for generation in started.names["speculated"].values():
         generation.checks[:] = [(0, 0)] * 5
-    for marker in ("def step_of", "def whole_text"):
+    for marker in ("def step_of", "plain = ", "def whole_text"):
         started.execute(marker)
     started.execute("run.finish(", draft_finding="Nothing")
     assert "acceptance" not in set(started.run.frame()["experiment"])
@@ -187,10 +187,56 @@ def test_lesson_13_states_no_rate_or_gain_without_a_draft_token(lesson):
 
 def test_lesson_13_says_nothing_of_draft_models_where_the_model_drafted_for_itself(lesson):
     started = lesson("13", quick=True)
-    markers = ["def generate(", "def step_of", "drafted_tokens = ", "def probabilities", "expected_rate.items()"]
+    markers = ["speculated = ", "def step_of", "drafted_tokens = ", "def probabilities", "expected_rate.items()"]
     for marker in [*markers, "def drafted_arm"]:
         started.execute(marker)
     assert "cannot tell" in started.titles["draft-model"] and "×" not in started.titles["draft-model"]
+
+
+def test_lesson_13_predicts_a_draft_from_raw_logits_whatever_the_models_own_penalty(lesson):
+    answers = []
+    for penalty in (1.0, 5.0):
+        started = lesson("13", quick=True)
+        started.names["llm"].repetition_penalty = penalty
+        started.execute("drafted_tokens = ")
+        generations = [started.names["generate"]("copying", None), started.names["drafted"]("copying, q8_0", 0)]
+        answers.append([generation.tokens for generation in generations])
+    assert answers[0] == answers[1]
+
+
+def test_lesson_13_counts_the_steps_that_the_engine_took_for_the_json(lesson):
+    started = lesson("13", quick=True)
+    started.execute("forced = fill_in(")
+    engine = started.names["form_engine"]
+    forced_steps = engine.steps
+    started.execute("grammar_gain = ", price=[1.0] * 8, record_acceptance=lambda *_, **__: None, acceptance_text=str)
+    plain_steps = engine.steps - forced_steps
+    assert started.names["grammar_gain"] == plain_steps / forced_steps > 1
+
+
+@pytest.mark.parametrize("budget", [8, 9, 16])
+def test_lesson_15s_policies_keep_equally_many_cells_and_each_its_own(lesson, budget):
+    names = lesson("15", quick=True).names
+    kept = {}
+    for name, policy in names["policies"].items():
+        engine, scores = names["scoring_engine"](40, 40)
+        engine.prefill(range(40))
+        assert scores.sum() == pytest.approx(40 * names["config"].layers * names["config"].heads)
+        scores[20] = scores.max() + 1
+        names["evict"](engine, policy, scores, budget)
+        kept[name] = set(engine.cache.positions[engine.cache.of(0)])
+        assert len(kept[name]) == budget == 40 - engine.cache.free and {36, 37, 38, 39} <= kept[name]
+    assert [0 in own for own in kept.values()] == [False, True, True]
+    assert [20 in own for own in kept.values()] == [False, False, True]
+
+
+def test_lesson_09s_memory_counts_what_a_window_frees(lesson, monkeypatch):
+    started = lesson("09", quick=True)
+    started.execute("def memory")
+    monkeypatch.setattr(lab.pictures, "shares", lambda parts, *_: parts["KV cache"])
+    memory = started.names["memory"]
+    assert memory("gemma-3-1b", 32768) < 1e-9 * 32768 * lab.SHAPES["gemma-3-1b"].kv_bytes_per_token() / 4
+    assert memory("qwen3-0.6b", 32768) == pytest.approx(64 * memory("qwen3-0.6b", 512))
 
 
 @pytest.mark.parametrize(("number", "marker"), [("00", "def continue_text"), ("13", "def speculate")])

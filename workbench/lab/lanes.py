@@ -67,7 +67,8 @@ def run_lane(
     lane: Lane, engine: Engine, ids: list[int], tokens: int, stop: threading.Event, changed: Callable[[], None]
 ) -> None:
     """Generate step by step, so that the race can stop between any two."""
-    generation = Generation(engine, ids, SamplingParams(tokens), mode=lane.mode, batch_size=lane.batch_size)
+    params = SamplingParams(tokens, repetition_penalty=1)  # so that every model's lane does the same work
+    generation = Generation(engine, ids, params, mode=lane.mode, batch_size=lane.batch_size)
     batch_size = min(lane.batch_size, len(ids)) if lane.mode == "batched" else 1
     lane.conditions = conditions(engine, prompt_tokens=len(ids), mode=lane.mode, batch_size=batch_size)
     lane.state = "prefill"

@@ -29,6 +29,7 @@ SOURCES = {
     "graphs": "backends.torch.graphs:Graphs.run",
     "bucket": "backends.buckets:bucket",
     "padded": "backends.torch.inputs:Shape.padded",
+    "padded_view": "backends.torch.inputs:ViewShape.padded",
     "seq_cp": "cache.cells:Cells.seq_cp",
     "roll_over": "cache.kv_cache:KVCache.roll_over",
     **{name: f"cache.lookups:{name}" for name in ("scan", "index")},

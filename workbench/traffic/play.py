@@ -65,7 +65,9 @@ def play(
     now = 0.0
     while scheduler.busy or len(requests) < len(arrivals):
         now = now if scheduler.busy else max(now, arrivals[len(requests)].second)
-        requests += [scheduler.submit(a.prompt, a.max_tokens) for a in arrivals[len(requests) :] if a.second <= now]
+        arrived = [arrival for arrival in arrivals[len(requests) :] if arrival.second <= now]
+        # Without a penalty, `same_answer` can judge the tokens by the model's own logits.
+        requests += [scheduler.submit(own.prompt, own.max_tokens, repetition_penalty=1) for own in arrived]
         started = engine.clock()
         plan = scheduler.step()
         engine.wait()  # a step that wants no token returns before a GPU has done it
