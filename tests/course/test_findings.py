@@ -206,7 +206,7 @@ def test_lesson_13_predicts_a_draft_from_raw_logits_whatever_the_models_own_pena
 
 def test_lesson_13_counts_the_steps_that_the_engine_took_for_the_json(lesson):
     started = lesson("13", quick=True)
-    started.execute("forced = fill_in(")
+    started.execute('fill_in("grammar")')
     engine = started.names["form_engine"]
     forced_steps = engine.steps
     started.execute("grammar_gain = ", price=[1.0] * 8, record_acceptance=lambda *_, **__: None, acceptance_text=str)
