@@ -29,7 +29,7 @@ CALLS = [
     "engine.generate([1], 2, json_schema={})",
     "wb.Engine(model, context=32, max_model_len=16, overrides={})",
     "engine.restore(data=engine.export(seq=0), seq=1)",
-    "engine.refill_windows(seq=0)",
+    "engine.refill(seq=0)",
     "wb.Scheduler(engine.resized(32), admission=list).submit([1], priority=1, max_tokens=2)",
     "engine.inspect(prompt=[1, 2])",
     "wb.perplexity(engine=engine, ids=[1, 2, 3, 4], chunk=4)",

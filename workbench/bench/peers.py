@@ -82,7 +82,7 @@ class Ours:
 
     def rewind(self, length: int) -> None:
         self.engine.cache.seq_rm(0, length, -1)
-        self.engine.refill_windows()  # outside the clock
+        self.engine.refill()  # outside the clock
 
 
 class LlamaCpp:

@@ -203,7 +203,7 @@ class ModelRunner:
         """Empty every sequence."""
         self.cache.seq_rm(-1)
 
-    def refill_windows(self, seq: int = 0) -> None:
+    def refill(self, seq: int = 0) -> None:
         """Recompute now whatever the sequence's next step would have to, so that a clock can leave it out."""
         with self.cache.lock:
             recompute_windows(self.cache, seq, self.length(seq), self._run)
