@@ -56,7 +56,9 @@ def hf_model(model: Model, context: int, device: str = "cpu", dtype: torch.dtype
         if GATE_UP in name:
             tensor = model.weights.layers[int(name.split(".")[1])].gate_up
         if tensor and (heads := reordered_heads(config, name)):  # from adjacent pairs back to halves
-            tensor = tensor.reordered(np.argsort(adjacent_order(config, heads, tensor.shape[0])))
+            tensor = tensor.reordered(
+                np.argsort(adjacent_order(config.head_size, config.rotated, heads, tensor.shape[0]))
+            )
         parameter.data.copy_(torch.tensor(tensor.floats() - norm_offset(config, name) if tensor else 0))
     ropes = {"": model.rope(context)}
     if config.architecture == "gemma3":  # it has a set for each type of layer

@@ -1,7 +1,7 @@
 """What tells the families apart, beyond the numbers in their configs. A new family is a new line here."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.errors import WorkbenchError
 
@@ -18,8 +18,15 @@ class Family:
     scales_embedding: bool = False  # by the square root of the width
     large_activations: bool = False  # they outgrow float16
     no_rope_every: int = 0  # with 4, every fourth layer has no RoPE
+    layer: str = "llama"  # its kind of layer, as `arrange.py` names them: "llama", "hybrid", "gemma4" or "streams"
+    gated_attention: bool = False  # a sigmoid gate follows attention, and the recurrent layers are gated delta layers
+    delta_gate: str = "silu"  # the activation of a delta layer's output gate
+    ffn_norm: str = "ffn_norm"  # the file's names of two norms
+    output_norm: str = "output_norm"
 
 
+GEMMA = Family((), "neox", qk_norm=True, post_norms=True, gelu=True, scales_embedding=True, large_activations=True)
+QWEN35 = Family((), "neox", qk_norm=True, layer="hybrid", gated_attention=True, ffn_norm="post_attention_norm")
 # By GGUF's `general.architecture`. DeepSeek-R1-Distill models are plain qwen2 or llama.
 FAMILIES = {
     "llama": Family(("llama", "mistral", "mixtral")),
@@ -30,15 +37,13 @@ FAMILIES = {
     "granite": Family(("granite",)),
     "granitemoe": Family(("granitemoe",)),
     "smollm3": Family(("smollm3",), no_rope_every=4),
-    "gemma3": Family(
-        ("gemma3_text",),
-        rope_style="neox",
-        qk_norm=True,
-        post_norms=True,
-        gelu=True,
-        scales_embedding=True,
-        large_activations=True,
-    ),
+    "gemma3": replace(GEMMA, model_types=("gemma3_text",)),
+    "gemma4": replace(GEMMA, model_types=("gemma4_text",), layer="gemma4"),
+    "mistral3": Family(("ministral3",)),
+    "lfm2": Family(("lfm2",), rope_style="neox", qk_norm=True, layer="hybrid", output_norm="token_embd_norm"),
+    "qwen35": replace(QWEN35, model_types=("qwen3_5_text",)),
+    "qwen35moe": replace(QWEN35, model_types=("qwen3_5_moe_text",)),
+    "qwen4exp": replace(QWEN35, model_types=("qwen4_exp_text",), layer="streams", delta_gate="sigmoid"),
     "workbench-ngram": Family(()),
 }
 # How the names of models with recurrent layers start, in GGUF or in config.json, without "_" and "-".

@@ -13,11 +13,12 @@ from tqdm import tqdm
 from workbench.errors import WorkbenchError, whole_number
 from workbench.files import notice_stream, stamp_of
 from workbench.hardware import memory_bytes, size_text
+from workbench.model.arrange import arrange
 from workbench.model.config import Config
 from workbench.model.mixes import commonest_type
 from workbench.model.rope import Rope, make_rope, ropes_by_layer
 from workbench.model.tensors import Tensor, decodable
-from workbench.model.weights import Weights, arrange
+from workbench.model.weights import Weights
 from workbench.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")

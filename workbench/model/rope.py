@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.model.config import ROPE_FACTORS, Config
+from workbench.model.layers import Attention
 from workbench.model.tensors import Tensor
 
 
@@ -45,29 +46,30 @@ def make_rope(config: Config, tensors: dict[str, Tensor], max_model_len: int) ->
     frequencies = (
         plain_frequencies(config) / (factors.floats() if factors else 1) * (1 - shares + shares / config.rope_scale)
     )
-    gain = config.rope_gain * (1 + 0.1 * math.log(max(config.rope_scale, 1)) if config.yarn else 1)
+    growth = 0.1 * math.log(max(config.rope_scale, 1)) if config.yarn else 0
+    gain = config.rope_gain * (1 + growth) / (1 + config.yarn_log_multiplier * growth)
     rest = (0, config.unrotated // 2)
     return Rope(np.pad(frequencies, rest), np.pad(np.full(len(frequencies), gain), rest, constant_values=1))
 
 
 def ropes_by_layer(config: Config, tensors: dict[str, Tensor], max_model_len: int) -> list[Rope]:
     """Return each layer's RoPE. Layers with the same kind get the same object, so a step computes its angles once."""
-    ropes = {
-        "usual": make_rope(config, tensors, max_model_len),
-        "none": make_rope(replace(config, unrotated=config.head_size), {}, max_model_len),
-    }
+    of_global_layers = replace(config, head_size=config.global_head_size or config.head_size)
+    ropes = {"usual": make_rope(of_global_layers, tensors, max_model_len)}
+    if config.family.no_rope_every:
+        ropes["none"] = make_rope(replace(config, unrotated=config.head_size), {}, max_model_len)
     if base := config.local_rope_base:
         unscaled = replace(config, rope_base=base, rope_scale=1.0, yarn=False, rope_gain=1.0)
         ropes["local"] = make_rope(unscaled, {}, max_model_len)
-    return [ropes[layer.rope] for layer in config.layer_descriptions]
+    return [ropes[layer.rope if isinstance(layer, Attention) else "usual"] for layer in config.layer_descriptions]
 
 
-def adjacent_order(config: Config, heads: int, rows: int) -> NDArray[np.intp]:
-    """The order of `rows` rows that puts each rotated pair side by side, in the first `heads` heads.
+def adjacent_order(head_size: int, rotated: int, heads: int, rows: int) -> NDArray[np.intp]:
+    """Return the order of `rows` rows that puts each rotated pair side by side, in the first `heads` heads.
 
     Q·K does not care about the order within a head, so weights that pair halves are simply reordered once.
     """
     order = np.arange(rows)
-    rotated = order[: heads * config.head_size].reshape(heads, -1)[:, : config.rotated]
-    rotated[:] = rotated.reshape(heads, 2, config.rotated // 2).swapaxes(1, 2).reshape(heads, -1).copy()
+    turned = order[: heads * head_size].reshape(heads, -1)[:, :rotated]
+    turned[:] = turned.reshape(heads, 2, rotated // 2).swapaxes(1, 2).reshape(heads, -1).copy()
     return order

@@ -107,7 +107,11 @@ def _tensors(folder: Path, settings: Settings) -> Iterator[Tensor]:
     check_tensors(folder, replace(config, tied=config.tied and "output.weight" not in tensors), tensors)
     for name, tensor in tensors.items():
         heads = reordered_heads(config, name)
-        yield tensor.reordered(adjacent_order(config, heads, tensor.shape[0])) if heads else tensor
+        yield (
+            tensor.reordered(adjacent_order(config.head_size, config.rotated, heads, tensor.shape[0]))
+            if heads
+            else tensor
+        )
 
 
 def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, output: Path) -> None:
