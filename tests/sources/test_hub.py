@@ -199,8 +199,8 @@ def test_a_folder_that_cannot_run_is_refused_before_its_weights(hub, file, chang
     [
         ({}, 10**15, "needs 1,000,000.0 GB for its weights"),
         ({"general.architecture": "bert"}, None, "architecture 'bert'"),
-        ({"general.architecture": "lfm2"}, None, "LFM2 model ('lfm2'), which has recurrent layers"),
-        ({"general.architecture": "qwen35moe"}, 10**15, "Qwen3.5 model"),
+        ({"general.architecture": "lfm3"}, None, "LFM3 model ('lfm3'), a family with recurrent layers"),
+        ({"general.architecture": "qwen3next"}, 10**15, "Qwen3-Next model"),
         ({"llama.block_count": 4000, "llama.feed_forward_length": 10**7}, None, "for its weights, and this machine"),
     ],
 )
@@ -211,8 +211,8 @@ def test_a_gguf_file_that_cannot_run_is_refused_before_it_is_fetched(hub, odd_fi
 
 
 def test_a_hybrid_is_refused_on_its_config_alone(hub):
-    save_llama(hub.repo("owner/repo"), model_type="qwen3_5")
-    assert "Qwen3.5 model ('qwen3_5'), which has recurrent layers" in refusal("owner/repo")
+    save_llama(hub.repo("owner/repo"), model_type="qwen3_next")
+    assert "Qwen3-Next model ('qwen3_next'), a family with recurrent layers" in refusal("owner/repo")
     assert hub.downloads == ["config.json"]
 
 

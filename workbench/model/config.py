@@ -14,6 +14,11 @@ CONVOLUTIONS = ("shortconv.conv.weight", "ssm_conv1d.weight", "ple_conv1d.weight
 LOOKED_UP = ("per_layer_token_embd.weight", "ngram_embd.weight")  # tables of which a token reads only a few rows
 
 
+def stays_float32(name: str, shape: tuple[int, ...]) -> bool:
+    """Vectors, routers and convolutions are small and sensitive, so they are F32 in a file of any type."""
+    return len(shape) == 1 or ROUTER in name or name.endswith(CONVOLUTIONS)
+
+
 def _named(shapes: Shapes) -> Shapes:
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 

@@ -46,11 +46,11 @@ FAMILIES = {
     "qwen4exp": replace(QWEN35, model_types=("qwen4_exp_text",), layer="streams", delta_gate="sigmoid"),
     "workbench-ngram": Family(()),
 }
-# How the names of models with recurrent layers start, in GGUF or in config.json, without "_" and "-".
+# The recurrent models that the engine does not run: how their names start, in GGUF or config.json, without "_" and "-".
 RECURRENT = {
-    "qwen35": "Qwen3.5",
     "qwen3next": "Qwen3-Next",
-    "lfm2": "LFM2",
+    "lfm2moe": "LFM2 mixture-of-experts",
+    "lfm3": "LFM3",
     "granitehybrid": "hybrid Granite",
     "granitemoehybrid": "hybrid Granite",
     "nemotronh": "Nemotron-H",
@@ -68,7 +68,6 @@ def refuse_recurrent(source: object, kind: object) -> None:
     for start, name in RECURRENT.items():
         if plain.startswith(start):
             raise WorkbenchError(
-                f"{source} is a {name} model ({kind!r}), which has recurrent layers. Those keep one state for a whole "
-                "text, and not a cell for each token, so the engine could neither share, cut nor shift it. "
-                "Use a model with attention in every layer, such as Qwen3 or Gemma 3."
+                f"{source} is a {name} model ({kind!r}), a family with recurrent layers that the engine does not run. "
+                "The hybrids that it runs are LFM2 without experts, Qwen3.5 and qwen4exp. See docs/models.md."
             )

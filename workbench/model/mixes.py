@@ -3,11 +3,18 @@
 from collections import Counter
 from collections.abc import Collection
 
-from workbench.model.config import ROUTER, Config
+from workbench.model.config import Config, stays_float32
 from workbench.model.formats import FORMATS, LOW_BIT, Format, Type, main_format
 from workbench.model.tensors import Tensor
 
 WITHOUT_WHOLE_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+NEVER_LOW_BIT = ("per_layer_model_proj.weight", "indexer.q_proj.weight", "indexer.k_proj.weight")
+VALUES = ("attn_v.weight", "attn_qkv.weight")
+
+
+def _gets_more_bits(index: int, count: int) -> bool:
+    """Of `count` like matrices, those in the first and the last eighth do, and every third one between them."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
 def mixed_types(config: Config, weight_type: str) -> dict[str, Type]:
@@ -16,19 +23,23 @@ def mixed_types(config: Config, weight_type: str) -> dict[str, Type]:
     The output matrix is wider than the rest. In an "_m" type, so are V and the down matrix in half of the layers.
     """
     main = main_format(weight_type).kind
+    shapes = config.tensor_shapes()
+    values = [name for name in shapes if name.endswith(VALUES)]
+    wider = {name for index, name in enumerate(values) if _gets_more_bits(index, len(values))}
+    wider |= {name for name in shapes if "ffn_down" in name and _gets_more_bits(int(name.split(".")[1]), config.layers)}
     kinds = {}
-    for name, shape in config.tensor_shapes().items():
-        kind = main if len(shape) > 1 and ROUTER not in name else Type.F32
-        if kind in LOW_BIT and name == ("token_embd.weight" if config.tied else "output.weight"):
+    for name, shape in shapes.items():
+        kind = Type.Q6_K if weight_type.endswith("_m") and name in wider else main
+        if main in LOW_BIT and (name.endswith("token_embd.weight") if config.tied else name == "output.weight"):
             kind = Type.Q6_K
-        if weight_type.endswith("_m") and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
-            past_start = int(name.split(".")[1]) - config.layers // 8
-            at_an_end = not 0 <= past_start < 7 * config.layers // 8 - config.layers // 8
-            kind = Type.Q6_K if at_an_end or past_start % 3 == 2 else kind
         if config.experts == 8 and main in LOW_BIT:  # beside so many weights, attention's are cheap to keep wider
-            kind = Type.Q8_0 if name.endswith(("attn_k.weight", "attn_v.weight")) else kind
+            kind = Type.Q8_0 if name.endswith(("attn_k.weight", *VALUES)) else kind
             kind = Type.Q5_K if weight_type == "q4_k_m" and name.endswith("attn_output.weight") else kind
-        kinds[name] = WITHOUT_WHOLE_BLOCKS.get(kind, kind) if shape[-1] % Format(kind).block else kind
+        if shape[-1] % Format(kind).block:
+            kind = WITHOUT_WHOLE_BLOCKS.get(kind, kind)
+        if shape[-1] % Format(kind).block or (main in LOW_BIT and name.endswith(NEVER_LOW_BIT)):
+            kind = Type.F16
+        kinds[name] = Type.F32 if stays_float32(name, shape) else kind
     return kinds
 
 

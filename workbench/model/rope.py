@@ -23,6 +23,11 @@ def plain_frequencies(config: Config) -> NDArray[np.float64]:
     return config.rope_base ** (-np.arange(0, config.rotated, 2) / max(config.rotated, 1))
 
 
+def proportional_factors(pairs: int, turning: int) -> NDArray[np.float32]:
+    """Return Gemma 4's `rope_freqs`. Frequencies are divided by them, so only the first `turning` pairs turn."""
+    return np.where(np.arange(pairs) < turning, 1, 1e30).astype(np.float32)
+
+
 def _yarn_shares(config: Config, original: int) -> NDArray[np.float64]:
     """How much of the scaling each pair gets: none if it turns 32 times in the original context, all if only once."""
     fast, slow = (

@@ -1,14 +1,15 @@
-"""A config as GGUF keys, and back."""
+"""A config as GGUF keys, and back. `family_keys.py` has the keys that only some families have."""
 
 from dataclasses import fields, replace
 from typing import Any
 
-from workbench.errors import WorkbenchError, whole_number
+from workbench.errors import WorkbenchError
 from workbench.model.config import Config
 from workbench.model.family import FAMILIES, refuse_recurrent
+from workbench.sources.family_keys import EXPERT_WIDTH, GEMMA_LOCAL_BASE, PATTERN, family_keys, with_family_fields
 from workbench.sources.gguf_reader import GGUFFile
+from workbench.sources.key_reader import KeyReader, MissingKey
 from workbench.sources.unused_keys import refusal, refuse_unused_keys
-from workbench.tokenizer.metadata import REQUIRED
 
 # Field of `Config` -> its key, after the architecture's prefix. These are always written.
 KEYS = {
@@ -40,14 +41,9 @@ OPTIONAL_KEYS = {
     "experts_used": "expert_used_count",
 }
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(Config) if field.name in OPTIONAL_KEYS}
-PATTERN = "attention.sliding_window_pattern"  # for each layer, whether it is local; or n, if every n-th is global
-EXPERT_WIDTH = "expert_feed_forward_length"
-USED_KEYS = {*KEYS.values(), *OPTIONAL_KEYS.values(), PATTERN}
-USED_KEYS |= {"rope.dimension_count", "rope.scale_linear", "rope.scaling.type", "rope.scaling.finetuned"}
 REVISION_KEY = "workbench.converter_revision"  # in the files that `convert` writes
 # What llama.cpp takes for Gemma 3, whose files do not say it.
 GEMMA_PERIOD = 6
-GEMMA_LOCAL_BASE = 10000.0
 GEMMA_27B_LAYERS = 62
 
 
@@ -81,6 +77,9 @@ def config_keys(config: Config) -> dict[str, Any]:
         keys[EXPERT_WIDTH] = config.ffn_width
     if config.architecture.startswith("granite"):
         keys["logit_scale"] = config.logit_divisor  # llama.cpp insists on it
+    if config.streams:  # qwen4exp has other keys for its n-grams
+        keys = {key: value for key, value in keys.items() if not key.startswith("ngram.")}
+    keys |= family_keys(config)
     prefixed = {f"{config.architecture}.{key}": value for key, value in keys.items()}
     return {"general.architecture": config.architecture, **prefixed}
 
@@ -110,66 +109,61 @@ def read_partial_config(file: GGUFFile) -> Config | None:
     """The same from a file's leading keys, if they tell enough. Its vocabulary is not known yet, and counts as 1."""
     if "general.architecture" not in file.metadata:
         return None
-    architecture = _architecture(file)
-    needed = ("layers", "width", "ffn_width", "heads", "kv_heads", "context", "norm_eps")
-    return _from_keys(file) if all(f"{architecture}.{KEYS[field]}" in file.metadata for field in needed) else None
+    states_heads = f"{_architecture(file)}.{KEYS['kv_heads']}" in file.metadata  # its default may be wrong
+    try:
+        return _from_keys(file) if states_heads else None
+    except MissingKey:
+        return None
 
 
-def _global_layers(file: GGUFFile, architecture: str, layers: int) -> tuple[int, ...]:
-    key = f"{architecture}.{PATTERN}"
-    if not isinstance(pattern := file.metadata.get(key), list):
-        return every(file.get(key, int, GEMMA_PERIOD * (architecture == "gemma3")), layers)
-    if len(pattern) != layers:
-        raise WorkbenchError(f"{file.path} has {layers} layers, but {len(pattern)} in {key}. Convert the model again.")
-    return tuple(index for index, is_local in enumerate(pattern) if not is_local)
+def _global_layers(keys: KeyReader) -> tuple[int, ...]:
+    if keys.is_list(PATTERN) or keys.architecture == "gemma4":
+        return tuple(index for index, is_local in enumerate(keys.per_layer(PATTERN)) if not is_local)
+    return every(keys.get(PATTERN, int, GEMMA_PERIOD * (keys.architecture == "gemma3")), keys.layers)
+
+
+def _common_fields(keys: KeyReader) -> dict[str, Any]:
+    """The fields of `Config` that all families state alike."""
+    heads = keys.get(KEYS["heads"], int)
+    width = keys.get(KEYS["width"], int)
+    head_size = keys.get(KEYS["head_size"], int, width // max(heads, 1))
+    if (scaling := keys.get("rope.scaling.type", str, "linear")) not in ("none", "linear", "yarn", "longrope"):
+        raise refusal(keys.file, f"{scaling!r} RoPE scaling")
+    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 0))
+    no_rope = not keys.get("rope.scaling.finetuned", bool, True) and keys.architecture.startswith("granite")
+    rotated = keys.get("rope.dimension_count", int, head_size)
+    optional = {name: keys.get(key, type(DEFAULTS[name]), 0) or DEFAULTS[name] for name, key in OPTIONAL_KEYS.items()}
+    return optional | {
+        "architecture": keys.architecture,
+        "layers": keys.layers,
+        "width": width,
+        "heads": heads,
+        "head_size": head_size,
+        "global_layers": _global_layers(keys),
+        "context": keys.get(KEYS["context"], int),
+        "norm_eps": float(keys.get(KEYS["norm_eps"], float)),
+        "rope_base": float(keys.get(KEYS["rope_base"], float, 10000.0)),
+        "rope_scale": float(factor) if factor and scaling != "none" else 1.0,
+        "unrotated": head_size if no_rope else head_size - rotated,
+        "yarn": scaling == "yarn",
+    }
 
 
 def _from_keys(file: GGUFFile) -> Config:
     architecture = _architecture(file)
-
-    def get(field: str, kind: type, default: Any = REQUIRED) -> Any:
-        key = f"{architecture}.{KEYS.get(field, field)}"
-        if not isinstance(per_layer := file.metadata.get(key), list) or kind is not int:
-            return file.get(key, kind, default)
-        if len(set(per_layer)) != 1:
-            raise refusal(file, f"another {key} in some layers than in others")
-        return file.get_list(key, kind)[0]
-
-    heads = get("heads", int)
-    width = get("width", int)
-    head_size = get("head_size", int, width // max(heads, 1))
-    if (scaling := get("rope.scaling.type", str, "linear")) not in ("none", "linear", "yarn", "longrope"):
-        raise refusal(file, f"{scaling!r} RoPE scaling")
-
-    optional = {field: get(key, type(DEFAULTS[field]), 0) or DEFAULTS[field] for field, key in OPTIONAL_KEYS.items()}
-    factor = get("rope.scaling.factor", float, get("rope.scale_linear", float, 0))
-    optional["rope_scale"] = float(factor) if factor and scaling != "none" else 1.0
-    no_rope = architecture.startswith("granite") and not get("rope.scaling.finetuned", bool, True)
-    layers = whole_number("The model's layers", get("layers", int), 1, 4096)
-    ffn_width = get("ffn_width", int)
+    keys = KeyReader(file, architecture, predicts_tokens=FAMILIES[architecture].gated_attention)
+    values = with_family_fields(keys, _common_fields(keys))
+    if "kv_heads" not in values:
+        values["kv_heads"] = keys.get(KEYS["kv_heads"], int, values["heads"])
+    if "ffn_width" not in values:
+        values["ffn_width"] = keys.get(KEYS["ffn_width"], int)
     if architecture == "qwen3moe":
-        ffn_width = get(EXPERT_WIDTH, int, 0) or ffn_width // max(1, optional["experts_used"])
+        values["ffn_width"] = keys.get(EXPERT_WIDTH, int, 0) or values["ffn_width"] // max(1, values["experts_used"])
     if architecture == "gemma3":
-        optional["local_rope_base"] = (optional["local_rope_base"] or GEMMA_LOCAL_BASE) if optional["window"] else 0.0
-        if layers == GEMMA_27B_LAYERS and not optional["score_scale"]:
-            optional["score_scale"] = (max(heads, 1) / max(width, 1)) ** 0.5
-    config = Config(
-        layers=layers,
-        width=width,
-        ffn_width=ffn_width,
-        global_layers=_global_layers(file, architecture, layers),
-        heads=heads,
-        kv_heads=get("kv_heads", int, heads),
-        head_size=head_size,
-        vocab_size=1,
-        context=get("context", int),
-        architecture=architecture,
-        norm_eps=float(get("norm_eps", float)),
-        rope_base=float(get("rope_base", float, 10000.0)),
-        unrotated=head_size if no_rope else head_size - get("rope.dimension_count", int, head_size),
-        yarn=scaling == "yarn",
-        **optional,
-    )
-    refuse_unused_keys(file, config, USED_KEYS)
+        values["local_rope_base"] = (values["local_rope_base"] or GEMMA_LOCAL_BASE) if values["window"] else 0.0
+        if keys.layers == GEMMA_27B_LAYERS and not values["score_scale"]:
+            values["score_scale"] = (max(values["heads"], 1) / max(values["width"], 1)) ** 0.5
+    config = Config(**values, vocab_size=1)
+    refuse_unused_keys(file, config, keys.used)
     states_window = f"{architecture}.{OPTIONAL_KEYS['window']}" in file.metadata or REVISION_KEY in file.metadata
     return config if states_window else replace(config, window=_unstated_window(config))

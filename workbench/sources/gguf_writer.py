@@ -9,15 +9,18 @@ import numpy as np
 from tqdm import tqdm
 
 from workbench.files import atomic, notice_stream
-from workbench.model.config import ROUTER
+from workbench.model.config import stays_float32
 from workbench.model.formats import FILE_TYPES, LOW_BIT
 from workbench.model.tensors import Tensor, Type
+from workbench.sources.family_keys import HASH_KEYS
 
 LABELS = {name: number for number, name in FILE_TYPES.items()}
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
-    if isinstance(value, list):
+    if key.endswith(tuple(HASH_KEYS.values())):
+        writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+    elif isinstance(value, list):
         writer.add_array(key, value)
     elif type(value) is int:
         writer.add_uint32(key, value)  # llama.cpp refuses the signed type that the writer would guess
@@ -26,12 +29,12 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 
 
 def converted_matrices(tensors: Iterable[Tensor], kind: Type) -> list[Tensor]:
-    """Matrices as `kind`; vectors and routers as F32. As in llama.cpp, a low-bit model's output matrix stays wider."""
+    """Return the matrices as `kind`. As in llama.cpp, a low-bit model's output matrix stays wider."""
     tensors = list(tensors)
     output = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
 
     def own_kind(tensor: Tensor) -> Type:
-        if len(tensor.shape) == 1 or ROUTER in tensor.name:
+        if stays_float32(tensor.name, tensor.shape):
             return Type.F32
         if kind in LOW_BIT and tensor.name == output:
             return tensor.kind if tensor.kind in LOW_BIT else Type.Q8_0

@@ -13,7 +13,8 @@ from workbench.model.config import ROPE_FACTORS, Config
 from workbench.model.family import FAMILIES, refuse_recurrent
 from workbench.model.rope import plain_frequencies
 from workbench.model.tensors import Tensor, from_floats
-from workbench.sources.config_keys import GEMMA_LOCAL_BASE, GEMMA_PERIOD
+from workbench.sources.config_keys import GEMMA_PERIOD
+from workbench.sources.family_keys import GEMMA_LOCAL_BASE
 
 ARCHITECTURES = {kind: name for name, family in FAMILIES.items() for kind in family.model_types}
 # Field of `Config` -> its name in config.json.

@@ -71,7 +71,8 @@ def _of_headers(path: Path, headers: list[tuple[dict[str, Any], list[Record]]]) 
     tensors = in_usual_layout(path, config, tensors)
     if missing := config.tensor_shapes().keys() - tensors.keys():
         raise WorkbenchError(f"{path} lacks the tensor {min(missing)}, so it is not a whole model.")
-    weight_type = file_type_of(file) or tensors["blk.0.attn_output.weight"].kind.name.lower()
+    typical = tensors[f"blk.{min(config.attention_layers)}.attn_output.weight"]
+    weight_type = file_type_of(file) or typical.kind.name.lower()
     kinds = {name: tensor.kind for name, tensor in tensors.items()}
     return Outline(file.get("general.name", str, path.stem), config, weight_type, kinds)
 

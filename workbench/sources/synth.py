@@ -13,16 +13,21 @@ from gguf import TokenType
 
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.model.blocks import random_blocks
-from workbench.model.config import Config
+from workbench.model.config import ROPE_FACTORS, ROUTER, Config, Shapes
 from workbench.model.formats import FORMATS, WEIGHT_TYPES, main_format
 from workbench.model.mixes import mixed_types
-from workbench.model.tensors import Bytes, Tensor, Type
-from workbench.sources.config_keys import GEMMA_LOCAL_BASE, GEMMA_PERIOD, config_keys, every
+from workbench.model.ngrams import NGrams
+from workbench.model.rope import proportional_factors
+from workbench.model.tensors import Bytes, Tensor, Type, from_floats
+from workbench.sources.config_keys import GEMMA_PERIOD, config_keys, every
+from workbench.sources.family_keys import DELTA_PERIOD, GEMMA_LOCAL_BASE
 from workbench.sources.gguf_reader import GGUFFile
 from workbench.sources.gguf_writer import converted_matrices, write_gguf
 from workbench.tokenizer.bpe import BYTE_OF
 
 NGRAM_SHAPE = "ngram-64m"
+END_TOKEN = 257  # of every random model's vocabulary
+SLICE_NGRAM_ROWS = 50_000  # for each head
 
 
 def gemma(*sizes: Any, window: int, rope_scale: float = 1.0) -> Config:
@@ -32,6 +37,28 @@ def gemma(*sizes: Any, window: int, rope_scale: float = 1.0) -> Config:
     return replace(config, global_layers=every(GEMMA_PERIOD, config.layers))
 
 
+def qwen35(*sizes: Any, architecture: str = "qwen35", **others: Any) -> Config:
+    """With what Qwen3.5 and qwen4exp have in common: three gated delta layers, then one attention layer."""
+    recurrent = tuple(layer for layer in range(sizes[0]) if (layer + 1) % DELTA_PERIOD)
+    common = {"norm_eps": 1e-6, "rope_base": 1e7, "unrotated": 192, "conv_taps": 4, "delta_head_size": 128}
+    return Config(*sizes, **common | others | {"architecture": architecture, "recurrent_layers": recurrent})
+
+
+def ngram_table(size: int, heads_per_order: int, rows_per_head: int, vocab_size: int) -> dict[str, Any]:
+    """The fields of `Config` for qwen4exp's n-gram table, with made-up hash constants."""
+    ngrams = NGrams.from_primes(size, heads_per_order, rows_per_head, vocab_size)
+    return {
+        "ngram_size": size,
+        "ngram_heads": heads_per_order,
+        "ngram_rows": sum(ngrams.sizes),
+        "ngram_multipliers": ngrams.multipliers,
+        "ngram_sizes": ngrams.sizes,
+        "ngram_offsets": ngrams.offsets,
+        "ngram_end_token": END_TOKEN,
+    }
+
+
+# The sizes are those of each model's config.json on Hugging Face.
 # layers, width, ffn_width, heads, kv_heads, head_size, vocab_size, context
 SHAPES = {
     "tiny": Config(2, 64, 160, 4, 2, 16, 512, 8192),
@@ -75,6 +102,62 @@ SHAPES = {
         experts=32,
         experts_used=8,
     ),
+    "ministral-3-3b": Config(
+        *(26, 3072, 9216, 32, 8, 128, 131072, 262144, "mistral3"),
+        tied=True,
+        rope_base=1e6,
+        rope_scale=16.0,
+        yarn=True,
+        original_context=16384,
+        query_growth=0.1,
+        yarn_log_multiplier=1.0,
+    ),
+    "lfm2-350m": Config(
+        *(16, 1024, 4608, 16, 8, 64, 65536, 128000, "lfm2"),
+        tied=True,
+        rope_base=1e6,
+        recurrent_layers=(0, 1, 3, 4, 6, 7, 9, 11, 13, 15),
+        conv_taps=3,
+    ),
+    "qwen3.5-0.8b": qwen35(
+        *(24, 1024, 3584, 8, 2, 256, 248320, 262144), tied=True, delta_key_heads=16, delta_value_heads=16
+    ),
+    "gemma-4-e2b": Config(
+        *(35, 1536, 6144, 8, 1, 256, 262144, 131072, "gemma4"),
+        tied=True,
+        norm_eps=1e-6,
+        window=512,
+        rope_base=1e6,
+        local_rope_base=GEMMA_LOCAL_BASE,
+        score_scale=1.0,
+        global_layers=every(5, 35),
+        global_head_size=512,
+        shared_kv_layers=20,
+        ffn_widths=(6144,) * 15 + (12288,) * 20,
+        layer_input_width=256,
+        logit_cap=30.0,
+    ),
+    # Qwen3.8-Flash-Next's structure, head sizes and sparse budget, with fewer and narrower layers, heads and experts.
+    "qwen4exp-small": qwen35(
+        *(8, 512, 256, 8, 2, 256, 16384, 262144),
+        architecture="qwen4exp",
+        tied=True,
+        delta_key_heads=2,
+        delta_value_heads=6,
+        experts=16,
+        experts_used=2,
+        shared_ffn_width=256,
+        streams=4,
+        stream_rank=64,
+        sparse_budget=2048,
+        sparse_block=4,
+        indexer_heads=4,
+        indexer_size=128,
+        ngram_layer=1,
+        ngram_width=32,
+        ngram_taps=4,
+        **ngram_table(3, 8, 40000, 16384),
+    ),
     # No real model's shape: n-gram embeddings, and a window. 256k cells take 1.6 GB.
     NGRAM_SHAPE: Config(
         12,
@@ -95,17 +178,40 @@ SHAPES = {
 }
 
 
+def _layers_with(config: Config, weights: int) -> int:
+    """Return the fewest first layers in which a token meets this many weights, or else all layers."""
+    for layer in range(config.layers):
+        shapes = config.layer_matrices(layer).values()
+        weights -= sum(math.prod(shape[-2:]) * (config.experts_used if len(shape) == 3 else 1) for shape in shapes)
+        if weights <= 0:
+            return layer + 1
+    return config.layers
+
+
 def sliced(config: Config, layers: int | None = None, weights: int = 50_000_000) -> Config:
-    """The fewest layers in which a token meets so many weights, which is too many for a CPU's cache, and a vocabulary
-    cut in the same proportion. The matrices keep their shapes and the logits their share."""
-    shapes = config.layer_matrices().values()
-    active = sum(math.prod(shape[-2:]) * (config.experts_used if len(shape) == 3 else 1) for shape in shapes)
-    layers = min(config.layers, math.ceil(weights / active) if layers is None else whole_number("layers", layers, 1))
+    """Return a model's first layers, with a vocabulary cut in the same proportion.
+
+    The matrices keep their shapes, and the logits their part of a step's work. By default, a token meets too many
+    weights for a CPU's cache. A hybrid keeps at least one attention layer, and Gemma 4 at least one global layer.
+    """
+    layers = _layers_with(config, weights) if layers is None else whole_number("layers", layers, 1)
+    needed = [min(config.attention_layers), config.ngram_layer, *config.global_layers[: bool(config.global_head_size)]]
+    layers = min(config.layers, max(layers, max(needed) + 1))
+    vocab_size = max(512, config.vocab_size * layers // config.layers)
+    table = {}
+    if config.ngram_sizes:
+        rows = min(SLICE_NGRAM_ROWS, config.ngram_sizes[0])
+        table = ngram_table(config.ngram_size, config.ngram_heads, rows, vocab_size)
+    widths = config.ffn_widths[:layers]
     return replace(
         config,
         layers=layers,
-        vocab_size=max(512, config.vocab_size * layers // config.layers),
+        vocab_size=vocab_size,
         global_layers=tuple(index for index in config.global_layers if index < layers),
+        recurrent_layers=tuple(index for index in config.recurrent_layers if index < layers),
+        shared_kv_layers=max(0, layers - config.kv_layers),
+        ffn_widths=widths if set(widths) != {config.ffn_width} else (),
+        **table,
     )
 
 
@@ -123,22 +229,40 @@ def _vocabulary(size: int) -> dict[str, Any]:
         "model": "gpt2",
         "pre": "gpt-2",
         "tokens": [*sorted(BYTE_OF, key=BYTE_OF.__getitem__), "<s>", "</s>", *words],
-        "token_type": [int(TokenType.CONTROL if token in (256, 257) else TokenType.NORMAL) for token in range(size)],
+        "token_type": [
+            int(TokenType.CONTROL if token in (256, END_TOKEN) else TokenType.NORMAL) for token in range(size)
+        ],
         "merges": [f"{word[:-1]} {word[-1]}" for word in words],
         "bos_token_id": 256,
-        "eos_token_id": 257,
+        "eos_token_id": END_TOKEN,
         "add_bos_token": False,
     }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def _random_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Matrices keep a signal's size; a norm's weights lie near 1, a bias near 0."""
+def _stored_shapes(config: Config) -> Shapes:
+    """The tensors of a random model. Every real Gemma 4 also has RoPE factors and a scale for each layer."""
+    optional = config.optional_shapes() if config.family.layer == "gemma4" else {}
+    return config.tensor_shapes() | {name: shape for name, shape in optional.items() if name not in ROPE_FACTORS[1:]}
+
+
+def _random_tensor(config: Config, name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """Matrices keep a signal's size. Norms and scales lie near 1, and biases near 0."""
+    if name == ROPE_FACTORS[0]:
+        return from_floats(name, proportional_factors(shape[0], shape[0] // 4))
 
     def read(start: int, stop: int) -> Bytes:
         generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
         values = generator.standard_normal((stop - start, shape[-1]), np.float32)
-        return (values * shape[-1] ** -0.5 if len(shape) > 1 else ("norm" in name) + values / 8).view(np.uint8)
+        if len(shape) > 1 or ROUTER + "_shexp" in name:
+            values = values * shape[-1] ** -0.5
+        elif name.endswith("ssm_a"):  # a typical head's state fades to 1/e in about 50 tokens
+            values = -np.exp(values) / 40
+        else:
+            values = ("norm" in name or "scale" in name) + values / 8
+        if name.endswith("attn_k_norm.weight") and config.family.layer == "gemma4":
+            values = values * shape[-1] ** -0.5  # its attention scores are not scaled
+        return values.view(np.uint8)
 
     return Tensor(name, shape, Type.F32, read)
 
@@ -160,11 +284,12 @@ def write_random_model(config: Config, name: str, kind: Type | str, output: Path
     """
     seed = whole_number("seed", seed, 0)
     weight_type = kind if isinstance(kind, str) else kind.name.lower()
-    tensors = [_random_tensor(tensor, shape, seed) for tensor, shape in config.tensor_shapes().items()]
+    tensors = [_random_tensor(config, tensor, shape, seed) for tensor, shape in _stored_shapes(config).items()]
     if weight_type in WEIGHT_TYPES:
         tensors = converted_matrices(tensors, WEIGHT_TYPES[weight_type])
     elif main_format(weight_type).has_sub_scales:
-        kinds = mixed_types(config, weight_type).values()
+        mix = mixed_types(config, weight_type)
+        kinds = [mix.get(tensor.name, Type.F32) for tensor in tensors]
         tensors = [
             _random_k_quant(own.name, own.shape, kind, seed) if FORMATS[kind].has_sub_scales else own.converted(kind)
             for own, kind in zip(tensors, kinds, strict=True)
@@ -180,7 +305,7 @@ def has_shape(file: GGUFFile, config: Config) -> bool:
     keys = {key: float(np.float32(v)) if isinstance(v, float) else v for key, v in config_keys(config).items()}
     own = {key: value for key, value in file.metadata.items() if key.startswith(f"{config.architecture}.")}
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
-    return own | {"general.architecture": config.architecture} == keys and shapes == config.tensor_shapes()
+    return own | {"general.architecture": config.architecture} == keys and shapes == _stored_shapes(config)
 
 
 def synthesize(shape: str, kind: Type | str, output: Path, seed: int = 0) -> None:

@@ -22,7 +22,7 @@ HARMLESS = {
 }
 # Text-only and dense files carry these over from their relatives, as Granite 4 Micro does. If a model really has such
 # a part, its tensors are refused.
-OTHER_PARTS = ("vision.", "mm.", "audio.", "ssm.")
+OTHER_PARTS = ("vision.", "mm.", "audio.")
 # What a refusal calls the feature that a key asks for.
 FEATURES = {
     "attn_logit_softcapping": "soft-capped attention scores",
@@ -48,7 +48,7 @@ def _neutral_values(config: Config) -> dict[str, tuple[Any, ...]]:
     period = config.family.no_rope_every
     return {
         "attention.causal": (True,),
-        "attention.value_length": (config.head_size,),
+        "attention.value_length": (config.global_head_size or config.head_size,),
         "attention.key_length_swa": (config.head_size,),
         "attention.value_length_swa": (config.head_size,),
         "attention.rope_pattern": ([not period or (index + 1) % period != 0 for index in range(config.layers)],),
@@ -76,7 +76,7 @@ def refuse_unused_keys(file: GGUFFile, config: Config, used: Collection[str]) ->
         ignored.add("expert_shared_feed_forward_length")
     if config.architecture == "qwen2":  # Qwen1.5's files carry this, and llama.cpp does not read it for them
         ignored.add("use_parallel_residual")
-    absent_parts = OTHER_PARTS if config.experts else (*OTHER_PARTS, "expert_")
+    absent_parts = (*OTHER_PARTS, *["expert_"] * (not config.experts), *["ssm."] * (not config.delta_head_size))
     for name, value in file.metadata.items():
         if name.startswith(ROTATED_WEIGHTS):
             raise refusal(file, f"weights in a rotated basis ({name})")
