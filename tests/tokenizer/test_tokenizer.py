@@ -6,12 +6,13 @@ from tests.support import VOCABULARIES, rewrite
 from workbench.tokenizer import spm
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "refact", "llama-spm", "phi-3"])
+@pytest.mark.parametrize("name", ["gpt-2", "refact", "llama-spm", "phi-3", "qwen35", "gemma-4"])
 def test_llama_cpp_vocabulary_cases(name):
     path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
     if not path.exists():
         pytest.skip(f"needs llama.cpp's {path.name} in WORKBENCH_VOCABULARIES")
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [
         [int(token) for token in line.split()] for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]

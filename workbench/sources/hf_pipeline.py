@@ -19,29 +19,48 @@ END_OF_TEXT = "<|endoftext|>"
 REBUILDING_CLASSES = {
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), END_OF_TEXT),
+    "Qwen3_5Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), END_OF_TEXT),
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), END_OF_TEXT),
+}
+SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "GemmaTokenizer")
+QWEN_RULES = {"Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+# transformers chooses the class by the model_type at the top of config.json, not by that of the text part.
+# These types get their family's class whatever the folder names.
+FORCED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"),
+}
+# These get the class that the folder names, or else the one given here. Every other type takes tokenizer.json as it is.
+DEFAULT_CLASSES = {
+    **dict.fromkeys(("llama", "lfm2", "gemma4", "gemma4_text", "qwen4_exp_text"), AS_IN_THE_FILE),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
 }
 REFUSED = ("split_special_tokens", "fast_tokenizer_files")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def _tokenizer_class(folder: Path, hf_config: dict[str, Any], settings: dict[str, Any], is_byte_level: bool) -> str:
+def _tokenizer_class(folder: Path, config: dict[str, Any], settings: dict[str, Any], is_byte_level: bool) -> str:
     """For most model types, transformers overrules the class that the folder names."""
-    named = (settings.get("tokenizer_class") or hf_config.get("tokenizer_class") or "").removesuffix("Fast")
-    model_type = hf_config["model_type"]
-    honours_class = model_type in ("llama", "qwen3", "qwen3_moe", "gemma3_text")
+
+    def fits(name: str | None) -> bool:
+        return name in REBUILDING_CLASSES and is_byte_level != (name in SENTENCEPIECE_CLASSES)
+
+    named = (settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    model_type = config["model_type"]
     has_own_code = bool(settings.get("auto_map")) and named not in REBUILDING_CLASSES
     # A family's own class is no default for another kind of tokenizer, which the model must have been trained with.
-    if is_byte_level and (model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named)):
-        named = "Qwen2Tokenizer"
-    elif not is_byte_level and model_type == "gemma3_text" and not named:
-        named = "GemmaTokenizer"
-    elif not (honours_class or has_own_code) or named in ("", "PreTrainedTokenizer", "PythonBackend"):
-        named = AS_IN_THE_FILE
-    if named == AS_IN_THE_FILE or (named == "LlamaTokenizer" and is_byte_level):
+    if fits(FORCED_CLASSES.get(model_type)):
+        return FORCED_CLASSES[model_type]
+    if not named and fits(DEFAULT_CLASSES.get(model_type)):
+        return DEFAULT_CLASSES[model_type]
+    if not (model_type in DEFAULT_CLASSES or has_own_code) or (named == "LlamaTokenizer" and is_byte_level):
         return AS_IN_THE_FILE
-    if named in REBUILDING_CLASSES and is_byte_level == (named not in ("LlamaTokenizer", "GemmaTokenizer")):
+    if named in ("", "PreTrainedTokenizer", "PythonBackend", AS_IN_THE_FILE):
+        return AS_IN_THE_FILE
+    if fits(named):
         return named
     raise WorkbenchError(
         f"{folder} names the tokenizer class {named}, and the engine does not know what that class changes in this "
@@ -62,9 +81,9 @@ def _rebuild(library: tokenizers.Tokenizer, name: str, settings: dict[str, Any])
         library.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     elif add_prefix_space:
         raise ValueError(f"add_prefix_space is set for a {name}, and GGUF has no such split rule")
-    elif name == "Qwen2Tokenizer":
+    elif name in QWEN_RULES:
         library.normalizer = normalizers.NFC()
-        library.pre_tokenizer = SPLIT_RULES["qwen2"].pre_tokenizer()
+        library.pre_tokenizer = SPLIT_RULES[QWEN_RULES[name]].pre_tokenizer()
 
 
 def _added_token(entry: str | dict[str, Any], **overrides: bool) -> AddedToken:
@@ -96,9 +115,11 @@ def _merged(settings: dict[str, Any], token_map: dict[str, Any]) -> dict[str, An
     return settings | token_map | {"extra_special_tokens": own + more}
 
 
-def _fix_mistrals_rule(library: Any, hf_config: dict[str, Any], settings: dict[str, Any]) -> None:
+def _fix_mistrals_rule(library: Any, config: dict[str, Any], settings: dict[str, Any]) -> None:
     """Some Mistral folders from before transformers 5 hold a wrong split rule, and ask for the right one."""
-    is_old = hf_config["model_type"] == "mistral" and not re.match("[5-9]", hf_config.get("transformers_version") or "")
+    version = config.get("transformers_version") or ""
+    is_before_5 = not re.match("[5-9]", version) or re.match(r"5\.0\.0\.?(dev|rc)", version)
+    is_old = config["model_type"] in ("mistral", "mistral3") and is_before_5
     if settings.get("fix_mistral_regex") is True and is_old and library.get_vocab_size() > 100_000:
         library.pre_tokenizer = SPLIT_RULES["tekken"].pre_tokenizer()
 
@@ -115,6 +136,7 @@ def _listed_tokens(folder: Path, description: dict[str, Any], settings: dict[str
 
 
 def _build(folder: Path, hf_config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    whole_config = read_json(folder / "config.json")  # `hf_config` describes only the text part
     description = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json", required=False)
     if "added_tokens_decoder" not in settings:
@@ -123,7 +145,7 @@ def _build(folder: Path, hf_config: dict[str, Any]) -> tuple[tokenizers.Tokenize
         if settings.get(key):
             raise ValueError(f"{key} is set, which the engine does not apply")
     is_byte_level = "ByteLevel" in json.dumps([description.get("pre_tokenizer"), description.get("decoder")])
-    name = _tokenizer_class(folder, hf_config, settings, is_byte_level)
+    name = _tokenizer_class(folder, whole_config, settings, is_byte_level)
     named, unnamed = _special_tokens(REBUILDING_CLASSES.get(name, {}) | settings)
     special = [*named.values(), *unnamed]
     listed = _listed_tokens(folder, description, settings, {token.content for token in special})
@@ -148,7 +170,7 @@ def _build(folder: Path, hf_config: dict[str, Any]) -> tuple[tokenizers.Tokenize
     if name == "Qwen2Tokenizer":  # it ends by adding its special tokens anew, without their flags
         held = [token.content for token in special if library.token_to_id(token.content) is not None]
         library.add_tokens([AddedToken(content, special=True) for content in held])
-    _fix_mistrals_rule(library, hf_config, settings)
+    _fix_mistrals_rule(library, whole_config, settings)
     return library, {role: token.content for role, token in named.items()}
 
 

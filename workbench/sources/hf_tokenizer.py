@@ -13,24 +13,32 @@ from workbench.sources.gguf_reader import GGUFFile
 from workbench.sources.hf_folder import read_json
 from workbench.sources.hf_generation import end_tokens
 from workbench.sources.hf_pipeline import read_tokenizer
-from workbench.tokenizer import pipeline, spm
+from workbench.tokenizer import gemma4, pipeline, spm
 from workbench.tokenizer.bpe import SPLIT_RULES
 from workbench.tokenizer.tokenizer import MORE_ENDS, TEMPLATE, Tokenizer
 
-# Every known split rule cuts this text in its own way, so it identifies a rule by its effect.
+# The known split rules cut this text in their own ways, so it identifies a rule by its effect.
 PROBE = "I'M he's  camelCase 12345 x7 ½²\n\n\t(a)\n/\n  naïve 中文 ...  \r\n  42 end  "
+MARKS_PROBE = "नमस्ते !\u0301!"  # Qwen3.5's rule differs from Qwen2's only at combining marks
 
 
-def _byte_level_keys(folder: Path, library: tokenizers.Tokenizer, model: dict[str, Any]) -> dict[str, Any]:
-    pieces = library.pre_tokenizer.pre_tokenize_str(PROBE) if library.pre_tokenizer else None
-    same = [name for name, rule in SPLIT_RULES.items() if rule.pre_tokenizer().pre_tokenize_str(PROBE) == pieces]
-    if not same:
+def _byte_level_keys(
+    folder: Path, library: tokenizers.Tokenizer, model: dict[str, Any], model_type: str
+) -> dict[str, Any]:
+    def cuts_alike(name: str, text: str) -> bool:
+        pieces = library.pre_tokenizer.pre_tokenize_str(text) if library.pre_tokenizer else None
+        return SPLIT_RULES[name].pre_tokenizer().pre_tokenize_str(text) == pieces
+
+    def fit(name: str) -> tuple[bool, ...]:
+        merges_alike = SPLIT_RULES[name].whole_piece_first == model["ignore_merges"]
+        return cuts_alike(name, MARKS_PROBE), merges_alike, name == model_type
+
+    if not (same := [name for name in SPLIT_RULES if cuts_alike(name, PROBE)]):
         raise WorkbenchError(
             f"The tokenizer in {folder} is neither SentencePiece BPE nor byte-level BPE with a known pre-tokenizer "
             f"({', '.join(SPLIT_RULES)}). See docs/models.md."
         )
-    name = min(same, key=lambda name: SPLIT_RULES[name].whole_piece_first != model["ignore_merges"])
-    return {"model": "gpt2", "pre": name}
+    return {"model": "gpt2", "pre": max(same, key=fit)}
 
 
 def _sentencepiece_keys(library: tokenizers.Tokenizer, model: dict[str, Any], spellings: list[str]) -> dict[str, Any]:
@@ -126,7 +134,15 @@ def tokenizer_metadata(folder: Path, hf_config: dict[str, Any]) -> dict[str, Any
             raise WorkbenchError(f"The tokenizer in {folder} sets {option}, which the engine does not apply.")
     is_spm = model["byte_fallback"] and "ByteLevel" not in json.dumps(description["pre_tokenizer"])
     spellings, types = _vocabulary(folder, library, hf_config["vocab_size"], is_spm)
-    keys = _sentencepiece_keys(library, model, spellings) if is_spm else _byte_level_keys(folder, library, model)
+    if not is_spm:
+        keys = _byte_level_keys(folder, library, model, hf_config["model_type"])
+    elif hf_config["model_type"] == "gemma4_text" and not _has_prefix(library, "a"):
+        keys = {"model": "gemma4", "add_space_prefix": False}
+        for token, added in library.get_added_tokens_decoder().items():
+            if added.content in gemma4.MARKUP:
+                types[token] = TokenType.USER_DEFINED.value
+    else:
+        keys = _sentencepiece_keys(library, model, spellings)
     keys |= {"tokens": spellings, "token_type": types, "merges": [" ".join(pair) for pair in model["merges"]]}
     keys |= _ends_of_text(folder, library, named, hf_config)
     more_ends = [token for token in end_tokens(folder, hf_config) if token != keys.get("eos_token_id")]

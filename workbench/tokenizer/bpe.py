@@ -20,6 +20,8 @@ _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _WORDS = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
+_MARKED = r"\p{L}\p{M}"  # letters and combining marks, such as the vowel signs of Hindi and Thai
+_MARKED_WORDS = rf"(?i:{_ENDINGS})|{_LEAD}[{_MARKED}]+"
 
 
 def _cased_words(ending: str = "") -> str:
@@ -27,9 +29,10 @@ def _cased_words(ending: str = "") -> str:
     return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
 
 
-def _pieces(words: str, digits: int, trailing: str = "") -> tuple[str]:
+def _pieces(words: str, digits: int, trailing: str = "", letters: str = r"\p{L}") -> tuple[str]:
     """Words, short runs of digits, runs of other signs with the breaks after them, and whitespace."""
-    return (words + rf"|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+",)
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n{trailing}]*"
+    return (words + rf"|\p{{N}}{{1,{digits}}}|{signs}|\s*[\r\n]+|\s+(?!\S)|\s+",)
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,16 @@ class SplitRule:
         return pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-# By the value of `tokenizer.ggml.pre`. `convert` writes the first name of a rule.
+# By the value of `tokenizer.ggml.pre`. `convert` writes a rule's first name, or the one that is the model's type.
 SPLIT_RULES = {
     name: rule
     for names, rule in {
         "gpt-2 mpt olmo phi-2": SplitRule((_GPT2 + r"|\s+",)),
         "smollm refact starcoder command-r exaone": SplitRule((r"\p{N}", _GPT2 + r"|\s+")),
-        "llama-bpe llama3 llama-v3 falcon3": SplitRule(_pieces(_WORDS, 3), whole_piece_first=True, add_bos=True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": SplitRule(_pieces(_WORDS, 3), whole_piece_first=True, add_bos=True),
         "dbrx smaug-bpe": SplitRule(_pieces(_WORDS, 3)),
         "qwen2 deepseek-r1-qwen megrez": SplitRule(_pieces(_WORDS, 1)),
+        "qwen35": SplitRule(_pieces(_MARKED_WORDS, 1, letters=_MARKED)),
         "tekken pixtral": SplitRule(_pieces(_cased_words(), 1, "/"), whole_piece_first=True, add_bos=True),
         "gpt-4o llama4": SplitRule(_pieces(_cased_words(f"(?i:{_ENDINGS})?"), 3, "/")),
         "default": SplitRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),

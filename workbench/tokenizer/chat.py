@@ -14,6 +14,7 @@ from workbench.errors import WorkbenchError, truth_value
 TIME_LIMIT = 5  # seconds
 Messages = Sequence[Mapping[str, Any]]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read one of the first two
+TOOL_KEYS = ("tool_calls", "tool_responses")  # a message with one of these needs no content
 # Arguments of transformers' apply_chat_template that are not for the template. Passed on, they would do nothing.
 NOT_FOR_TEMPLATES = ("messages", "chat_template", "continue_final_message", "tokenize", "return_tensors")
 SWITCHES = ("add_generation_prompt", "enable_thinking")  # a template would take the text "False" for true
@@ -27,7 +28,8 @@ def _message(given: Any) -> dict[str, Any] | None:
     message = {key: value for key, value in given.items() if value is not None}
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    says_something = isinstance(message.get("content"), str | list) or "tool_calls" in message
+    content_types = str | list | Mapping if message.get("role") == "tool" else str | list
+    says_something = isinstance(message.get("content"), content_types) or any(key in message for key in TOOL_KEYS)
     return message if isinstance(message.get("role"), str) and says_something else None
 
 

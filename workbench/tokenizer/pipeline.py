@@ -76,10 +76,12 @@ class Pipeline:
         )
         library.model = self._model
         added = {token: flags for token, flags in self._added.items() if with_control or token not in self._control}
-        if stand_ins:  # they turn into text in the normaliser, so control tokens must be looked for before it
+        if stand_ins:  # they turn into text in the normaliser, so their tokens must be looked for before it
             restore = [normalizers.Replace(stand_in, text) for stand_in, text in stand_ins.items()]
             library.normalizer = normalizers.Sequence(restore + ([library.normalizer] if steps["normalizer"] else []))
-            added |= {token: added[token] | {"normalized": False} for token in added if token in self._control}
+            typed = set(stand_ins.values())
+            early = [token for token in added if token in self._control or self._spellings[token] in typed]
+            added |= {token: added[token] | {"normalized": False} for token in early}
         library.add_tokens([tokenizers.AddedToken(self._spellings[token], **flags) for token, flags in added.items()])
         return library, {library.token_to_id(self._spellings[token]): token for token in added}
 

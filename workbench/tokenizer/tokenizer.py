@@ -11,7 +11,7 @@ from typing import Any
 from gguf import TokenType
 
 from workbench.errors import WorkbenchError, one_of, truth_value, whole_number, whole_numbers
-from workbench.tokenizer import bpe, chat, pipeline, spm
+from workbench.tokenizer import bpe, chat, gemma4, pipeline, spm
 from workbench.tokenizer.end_tokens import spelled_ends
 from workbench.tokenizer.metadata import Metadata
 
@@ -20,6 +20,7 @@ NOT_PLAIN = {*CONTROL, TokenType.UNUSED.value}
 LITERAL = {*CONTROL, TokenType.USER_DEFINED.value}
 GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
 PHI3_NAME = re.compile(r"phi-?3|\bphi[ _]3", re.IGNORECASE)
+KINDS = ("gpt2", "llama", "gemma4")  # GGUF's names for byte-level BPE, SentencePiece, and Gemma 4's mix of the two
 TEMPLATE = "tokenizer.chat_template"
 MORE_ENDS = "workbench.tokenizer.end_token_ids"  # GGUF's own keys hold too few
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -44,9 +45,8 @@ class Tokenizer:
     """`encode` and `decode`, for the vocabulary of one model."""
 
     def __init__(self, file: Metadata) -> None:
-        is_spm = (
-            one_of(f"The tokenizer of {file.path}", file.get("tokenizer.ggml.model", str), ("gpt2", "llama")) == "llama"
-        )
+        kind = one_of(f"The tokenizer of {file.path}", file.get("tokenizer.ggml.model", str), KINDS)
+        is_spm = kind == "llama"
         self._spellings: list[str] = file.get_list("tokenizer.ggml.tokens", str)
         self._types: list[int] = self._per_token(file, "token_type", TokenType.NORMAL.value)
         self._template = file.metadata.get(TEMPLATE, file.metadata.get(f"{TEMPLATE}.default"))
@@ -76,13 +76,17 @@ class Tokenizer:
         control = {spelling: token for spelling, token in self._literal.items() if self._types[token] in CONTROL}
         self._find_control = _finder(control)
         self._find_user_defined = _finder(self._literal.keys() - control.keys())
+        markup = gemma4.MARKUP & self._literal.keys() if kind == "gemma4" else set()
+        self._find_control_or_markup = _finder(control.keys() | markup)
         is_phi3 = PHI3_NAME.search(str(file.metadata.get("general.name")))
         self._eats_spaces = self._literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
-        rule = None if is_spm else bpe.split_rule(file)
+        rule = bpe.split_rule(file) if kind == "gpt2" else None
         self._spelled_bytes = bpe.spelled_bytes if rule else spm.spelled_bytes
         self._prefix = " " if is_spm and file.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma) else ""
         add_bos = file.get("tokenizer.ggml.add_bos_token", bool, rule.add_bos if rule else True)
+        if kind == "gemma4" and pipeline.KEY not in file.metadata:
+            add_bos = True  # llama.cpp overrules the key, so files that set it wrongly go unnoticed
         self._add_bos = add_bos and self.bos is not None
         self._add_eos = file.get("tokenizer.ggml.add_eos_token", bool, False)
 
@@ -93,6 +97,8 @@ class Tokenizer:
         plain = {s: t for t, s in enumerate(self._spellings) if self._types[t] not in NOT_PLAIN and s}
         if rule:
             self._encode_plain = bpe.encoder(file, plain, rule)
+        elif kind == "gemma4":
+            self._encode_plain = gemma4.encoder(file, plain)
         else:
             scores = self._per_token(file, "scores", 0.0)
             self._encode_plain = spm.encoder(plain, scores, self._prefix, named("unknown") or 0)
@@ -149,6 +155,7 @@ class Tokenizer:
 
         `options` go to the template, such as `enable_thinking=False` or `tools=[...]`.
         The template's control tokens count as such; any that were typed into a message or an option stay text.
+        So does Gemma 4's markup, except in the assistant's own earlier answers.
         """
         mark = uuid.uuid4().hex
         stand_ins: dict[str, str] = {}
@@ -158,11 +165,18 @@ class Tokenizer:
             stand_ins[name] = found[0]
             return name
 
-        def hidden(text: str) -> str:
-            _check_text(text)
-            return self._find_control.sub(stand_in, text)
+        def hidden(value: Any, finder: re.Pattern[str]) -> Any:
+            def hide(text: str) -> str:
+                _check_text(text)
+                return finder.sub(stand_in, text)
 
-        given = chat.map_text(hidden, chat.variables(messages, options))
+            return chat.map_text(hide, value)
+
+        typed = chat.variables(messages, options)
+        given = hidden(typed, self._find_control_or_markup)
+        for message, original in zip(given["messages"], typed["messages"], strict=True):
+            if message["role"] == "assistant" and "content" in message:  # the template looks for its reasoning
+                message["content"] = hidden(original["content"], self._find_control)
         template = self._template if given["tools"] is None else self._tool_template
         _check_text(text := chat.render(template, self._named_tokens() | given))
         # transformers leaves BOS to the template. llama.cpp, for which other files are made, adds it if it is missing.
