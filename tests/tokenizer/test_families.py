@@ -132,6 +132,8 @@ def test_llama_cpp_reads_a_converted_tokenizer_as_we_do(converted, odd_file, tmp
     markers = [*VOCABULARY[folder[1]][1][1:], "<think>", "<channel|>"]
     for text, marker in zip(TEXTS, itertools.cycle(markers), strict=False):
         text = unicodedata.normalize("NFC", text + marker + text)  # llama.cpp does not normalise for BPE
+        if folder == MINISTRAL:  # llama.cpp's form of this rule knows the case of ASCII letters only
+            text = "".join(char for char in text if char.isascii() or char.lower() == char.upper())
         for special in (False, True):
             assert ours.encode(text, special=special) == peer.tokenize(text.encode(), special=special), repr(text)
     vocabulary = llama_cpp.llama_model_get_vocab(peer.model)
