@@ -73,7 +73,8 @@ def rewrite(source, target, keys=None, tensors=None):
     for name, value in metadata.items():
         if value is not None:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(name, value, kind)
+            is_wide = name in reader.fields and reader.fields[name].types[1:] == [gguf.GGUFValueType.UINT64]
+            writer.add_key_value(name, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
     stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for name, value in (stored | (tensors or {})).items():
         if value is not None:

@@ -10,11 +10,18 @@ from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.rope import adjacent_order
 from workbench.sources.hf_config import GRANITE_NAMES, NAMES
-from workbench.sources.hf_tensors import GATE_UP, gguf_name, norm_offset, reordered_heads
+from workbench.sources.hf_names import gguf_name
+from workbench.sources.hf_tensors import norm_offset, reordered_heads
+from workbench.sources.layouts import GATE_UP
 
 
 def _settings(model: Model) -> Any:
     config = model.config
+    if config.family.layer != "llama":
+        raise WorkbenchError(
+            f"The workbench cannot turn a model of the architecture {config.architecture} back into a transformers "
+            "model. Compare it with llama.cpp, which reads the same GGUF file."
+        )
     if not config.family.model_types or config.ngrams:
         raise WorkbenchError(f"transformers has no model like {model.name}.")
     kind = config.family.model_types[0]
@@ -26,6 +33,12 @@ def _settings(model: Model) -> Any:
         values["attention_multiplier"] = config.attention_scale
     if kind == "gemma3_text":
         values["query_pre_attn_scalar"] = round(config.attention_scale**-2)
+    if kind == "ministral3":  # `hf_model` sets the frequencies
+        values["rope_parameters"] = {
+            "rope_type": "default",
+            "llama_4_scaling_beta": config.query_growth,
+            "original_max_position_embeddings": config.original_context or config.context,
+        }
     if config.window:
         values |= {"sliding_window": config.window, "use_sliding_window": True, "max_window_layers": 0}
     if config.global_layers or kind in ("gemma3_text", "smollm3"):

@@ -8,6 +8,7 @@ embedding.
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,17 @@ class NGrams:
     @property
     def heads(self) -> int:
         return len(self.sizes)
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return the fields of a qwen4exp's `Config` that describe these n-grams."""
+        return {
+            "ngram_size": self.size,
+            "ngram_heads": self.heads_per_order,
+            "ngram_rows": sum(self.sizes),
+            "ngram_multipliers": self.multipliers,
+            "ngram_sizes": self.sizes,
+            "ngram_offsets": self.offsets,
+        }
 
     def rows(self, tokens: NDArray[np.int64], previous: NDArray[np.int64], end_token: int) -> NDArray[np.int64]:
         """Return (tokens, heads) rows of the table. A missing token counts as `end_token`, and so do all before one."""

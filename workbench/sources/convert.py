@@ -1,52 +1,29 @@
 """Convert a Hugging Face folder (config.json, safetensors, tokenizer.json) to GGUF."""
 
-import json
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from workbench.errors import WorkbenchError
 from workbench.model.config import Config
 from workbench.model.model import check_tensors
-from workbench.model.rope import adjacent_order
 from workbench.model.tensors import Tensor, Type, to_floats
 from workbench.sources.config_keys import REVISION_KEY, config_keys
 from workbench.sources.gguf_writer import converted_matrices, write_gguf
-from workbench.sources.hf_config import biased_matrices, read_hf_config, text_settings
-from workbench.sources.hf_folder import read_json, weight_files
+from workbench.sources.hf_config import biased_matrices, read_hf_config
+from workbench.sources.hf_defaults import text_settings
+from workbench.sources.hf_folder import read_json
 from workbench.sources.hf_generation import sampling_keys
-from workbench.sources.hf_tensors import as_gguf, reordered_heads
+from workbench.sources.hf_tensors import as_gguf, in_gguf_order, with_hash_constants
 from workbench.sources.hf_tokenizer import tokenizer_metadata
-from workbench.sources.storage import Storage
+from workbench.sources.hf_weights import stored_tensors
 
 LLAMA_CPP_PHI3 = re.compile("phi-?3", re.IGNORECASE)
 REVISION = 2  # rises whenever a folder converts differently, so that the cache converts it again
-
-
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    """The library checks the file. It cannot give BF16 to NumPy, so the bytes are read here."""
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except (safetensors.SafetensorError, OSError) as error:
-        raise WorkbenchError(f"{path} cannot be read as safetensors: {error}. Download it again.") from error
-    storage = Storage(path)
-    length = int.from_bytes(storage.file.read(8), "little")
-    tensors = {}
-    for name, record in json.loads(storage.file.read(length)).items():
-        if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):
-            continue
-        if record["dtype"] not in ("F32", "F16", "BF16") or not record["shape"]:
-            raise WorkbenchError(f"{path}: {name} is no tensor of F32, F16 or BF16. Use the unquantised model.")
-        offset = 8 + length + record["data_offsets"][0]
-        tensors[name] = storage.tensor(name, tuple(record["shape"]), Type[record["dtype"]], offset)
-    return tensors
 
 
 @dataclass(frozen=True)
@@ -91,27 +68,18 @@ def _tie(tensors: dict[str, Tensor]) -> None:
             del tensors["output.weight"]
 
 
-def _tensors(folder: Path, settings: Settings) -> Iterator[Tensor]:
+def _tensors(folder: Path, settings: Settings, stored: dict[str, Tensor]) -> list[Tensor]:
     config = settings.config
-    tensors = {tensor.name: tensor for tensor in settings.rope_factors}
-    present = [file.relative_to(folder).as_posix() for file in folder.rglob("*.safetensors*")]
-    stored: dict[str, Tensor] = {}
-    for file in weight_files(folder, present):
-        stored |= _read_safetensors(folder / file)
-    tensors |= as_gguf(folder, config, stored)
+    tensors = {tensor.name: tensor for tensor in settings.rope_factors} | as_gguf(folder, config, stored)
     if config.tied:
         _tie(tensors)
-    if unused := [name for name in tensors if name.endswith(".bias") and name.split(".")[-2] not in settings.biased]:
+    needed = config.tensor_shapes()
+    biases = (name for name in tensors if name.endswith(".bias") and name not in needed)
+    if unused := [name for name in biases if name.split(".")[-2] not in settings.biased]:
         warnings.warn(f"{folder} has {unused[0]}, which its config turns off. It is left out.", stacklevel=1)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
     check_tensors(folder, replace(config, tied=config.tied and "output.weight" not in tensors), tensors)
-    for name, tensor in tensors.items():
-        heads = reordered_heads(config, name)
-        yield (
-            tensor.reordered(adjacent_order(config.head_size, config.rotated, heads, tensor.shape[0]))
-            if heads
-            else tensor
-        )
+    return [in_gguf_order(config, tensor) for tensor in tensors.values()]
 
 
 def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, output: Path) -> None:
@@ -121,5 +89,7 @@ def convert_folder(folder: Path, settings: Settings, name: str, kind: Type, outp
     if strips and not LLAMA_CPP_PHI3.search(name):
         name += " (Phi-3)"  # llama.cpp tells only by the name that special tokens eat the whitespace after them
     own_keys = {"general.name": name, REVISION_KEY: REVISION}
+    stored = stored_tensors(folder)
+    settings = replace(settings, config=with_hash_constants(folder, settings.config, stored))
     keys = config_keys(settings.config) | own_keys | settings.keys
-    write_gguf(output, keys, converted_matrices(_tensors(folder, settings), kind), kind.name.lower())
+    write_gguf(output, keys, converted_matrices(_tensors(folder, settings, stored), kind), kind.name.lower())

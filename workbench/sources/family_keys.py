@@ -156,7 +156,7 @@ def _write_ngrams(config: Config) -> Keys:
     if not config.ngrams:
         return {}
     hashes = {key: list(numbers) for key, numbers in _write(config, HASH_KEYS).items()}
-    return _write(config, NGRAM_KEYS) | hashes | {"ple.layers": [config.ngram_layer]}
+    return {"ple.layers": [config.ngram_layer]} | _write(config, NGRAM_KEYS) | hashes
 
 
 def _read_gemma4(keys: KeyReader, fields: Fields) -> Fields:

@@ -41,24 +41,18 @@ def qwen35(*sizes: Any, architecture: str = "qwen35", **others: Any) -> Config:
     """With what Qwen3.5 and qwen4exp have in common: three gated delta layers, then one attention layer."""
     recurrent = tuple(layer for layer in range(sizes[0]) if (layer + 1) % DELTA_PERIOD)
     common = {"norm_eps": 1e-6, "rope_base": 1e7, "unrotated": 192, "conv_taps": 4, "delta_head_size": 128}
-    return Config(*sizes, **common | others | {"architecture": architecture, "recurrent_layers": recurrent})
+    fields: dict[str, Any] = common | others | {"architecture": architecture, "recurrent_layers": recurrent}
+    return Config(*sizes, **fields)
 
 
 def ngram_table(size: int, heads_per_order: int, rows_per_head: int, vocab_size: int) -> dict[str, Any]:
     """The fields of `Config` for qwen4exp's n-gram table, with made-up hash constants."""
-    ngrams = NGrams.from_primes(size, heads_per_order, rows_per_head, vocab_size)
-    return {
-        "ngram_size": size,
-        "ngram_heads": heads_per_order,
-        "ngram_rows": sum(ngrams.sizes),
-        "ngram_multipliers": ngrams.multipliers,
-        "ngram_sizes": ngrams.sizes,
-        "ngram_offsets": ngrams.offsets,
-        "ngram_end_token": END_TOKEN,
+    return NGrams.from_primes(size, heads_per_order, rows_per_head, vocab_size).as_fields() | {
+        "ngram_end_token": END_TOKEN
     }
 
 
-# The sizes are those of each model's config.json on Hugging Face.
+# A shape with a real model's name has the sizes in that model's config.json on Hugging Face.
 # layers, width, ffn_width, heads, kv_heads, head_size, vocab_size, context
 SHAPES = {
     "tiny": Config(2, 64, 160, 4, 2, 16, 512, 8192),
@@ -255,13 +249,13 @@ def _random_tensor(config: Config, name: str, shape: tuple[int, ...], seed: int)
         generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
         values = generator.standard_normal((stop - start, shape[-1]), np.float32)
         if len(shape) > 1 or ROUTER + "_shexp" in name:
-            values = values * shape[-1] ** -0.5
+            values *= shape[-1] ** -0.5
         elif name.endswith("ssm_a"):  # a typical head's state fades to 1/e in about 50 tokens
-            values = -np.exp(values) / 40
+            values[:] = -np.exp(values) / 40
         else:
-            values = ("norm" in name or "scale" in name) + values / 8
+            values[:] = ("norm" in name or "scale" in name) + values / 8
         if name.endswith("attn_k_norm.weight") and config.family.layer == "gemma4":
-            values = values * shape[-1] ** -0.5  # its attention scores are not scaled
+            values *= shape[-1] ** -0.5  # its attention scores are not scaled
         return values.view(np.uint8)
 
     return Tensor(name, shape, Type.F32, read)
