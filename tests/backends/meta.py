@@ -65,7 +65,7 @@ def backend_for(config, kind=Type.F16, kv_type=None, context=20_000, checked=lam
             stack.enter_context(patch)
         model = Model("meta", None, [], config, {t.name: t for t in converted_matrices(tensors, kind)}, None)
         return backend.TorchBackend(
-            model, model.ropes(context), first_slots(config, context), 1, "meta", False, kv_type
+            model, model.ropes(context), first_slots(config, context), 0, 1, "meta", False, kv_type
         )
 
 
@@ -85,4 +85,6 @@ def run_step(on_meta, sequences, padded=True):
     batch = Batch(np.zeros(ends[-1], int), np.zeros(ends[-1], int), ends - 1, views)
     shape = Plan(batch, FEW_ROWS).shape
     shape = shape.padded() if padded else shape
-    return on_meta.compute(forward, torch.empty(sum(shape.field_sizes), dtype=torch.int64, device=META), shape, True)
+    return on_meta.compute(
+        forward, batch, torch.empty(sum(shape.field_sizes), dtype=torch.int64, device=META), shape, True
+    )

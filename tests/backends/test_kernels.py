@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import MOST_THREADS
-from workbench.backends.numba.operations import NumbaOperations
+from workbench.backends.numba.layer_operations import LayerOperations
 from workbench.backends.numba.packing import Packer
 from workbench.backends.protocol import Batch
 from workbench.cache.views import SequenceView, View
@@ -21,7 +21,7 @@ QUANTISED = [name for name, weights in WEIGHT_FORMATS.items() if weights.integer
 def operations(rows, width=96, heads=2, kv_heads=1, head_size=16, kv_type="f16", threads=MOST_THREADS):
     config = Config(1, width, width, heads, kv_heads, head_size, vocab_size=1, context=rows)
     rope = Rope(0.9 ** np.arange(head_size // 2), np.ones(head_size // 2))
-    ops = NumbaOperations(config, [rope], [rows], threads, kv_type)
+    ops = LayerOperations(config, [rope], [rows], threads, kv_type)
     ops.begin(batch_of(np.arange(rows), rows))
     return ops
 

@@ -95,7 +95,7 @@ def result(model, backend, case):
 @pytest.mark.parametrize("name", [*CASES, "embed"])
 def test_an_operation_matches_the_reference(qwen, backend, name):
     def case(ops, weights, x):
-        return ops.embed(weights.embedding) if name == "embed" else CASES[name](ops, weights.layers[1], x)
+        return ops.embed(weights.embedding, 1.0) if name == "embed" else CASES[name](ops, weights.layers[1], x)
 
     expected = result(qwen, "reference", case)
     assert np.isfinite(expected).all() and np.ptp(expected) > 0

@@ -35,6 +35,7 @@ class BackendSettings:
     cuda_graphs: bool | None
     kv_type: str | None
     replay: bool
+    state_slots: int  # for recurrent states
 
 
 def make_backend(settings: BackendSettings, model: Model, ropes: list[Rope], context: int) -> Backend:
@@ -43,16 +44,17 @@ def make_backend(settings: BackendSettings, model: Model, ropes: list[Rope], con
     truth_value("replay", settings.replay)
     kv_type = None if settings.kv_type is None else kv_type_named(settings.kv_type)
     slots = first_slots(model.config, context)
+    sizes = (slots, min(settings.state_slots, context))  # each state belongs to a cell
     name = one_of("backend", settings.name, BACKENDS)
     if name == "torch":
         from workbench.backends.torch.backend import TorchBackend  # torch takes seconds to import
 
-        return TorchBackend(model, ropes, slots, settings.threads, settings.device, settings.cuda_graphs, kv_type)
+        return TorchBackend(model, ropes, *sizes, settings.threads, settings.device, settings.cuda_graphs, kv_type)
     if settings.device not in ("auto", "cpu") or settings.cuda_graphs:
         wish = "cuda_graphs" if settings.cuda_graphs else f"the device {settings.device!r}"
         raise WorkbenchError(f"The {name} backend runs on the CPU only. For {wish}, use the torch backend.")
     if name == "numba":
-        return NumbaBackend(model, ropes, slots, settings.threads, kv_type or DEFAULT_KV_TYPE, settings.replay)
+        return NumbaBackend(model, ropes, *sizes, settings.threads, kv_type or DEFAULT_KV_TYPE, settings.replay)
     if settings.threads is not None:
         whole_number("threads", settings.threads, 1)
-    return ReferenceBackend(model, ropes, slots, kv_type or "f32")
+    return ReferenceBackend(model, ropes, *sizes, kv_type or "f32")

@@ -33,7 +33,7 @@ class HostStore:
     """`numbers` and `scales` are [K or V][layer][kv head][slot][value]. The OS supplies memory as slots are written."""
 
     def __init__(self, group: Group, ropes: Sequence[Rope], slots: int, kv_type: str) -> None:
-        self.kv_type = kv_type
+        self.kv_type = group.stored_as(kv_type)
         self.rope: Callable[..., Any] | None = None
         self._group = group
         self._ropes = [ropes[layer] for layer in group.layers]

@@ -14,7 +14,7 @@ import numpy as np
 
 from workbench.backends import reference
 from workbench.backends.float_weights import dequantised, float_weights
-from workbench.backends.protocol import Arrays, Backend, Batch, Floats, Forward, Operations
+from workbench.backends.protocol import Arrays, Backend, Batch, Forward, Operations
 from workbench.errors import WorkbenchError, one_of
 from workbench.model.config import Config
 from workbench.model.model import Model
@@ -93,6 +93,10 @@ class Overrides:
         return _call(self.arrays, name, self.functions[name], *arguments, **named)
 
 
+def _of_backend(name: str) -> Any:
+    return lambda self, *arguments: getattr(self._ops, name)(*arguments)
+
+
 class OverriddenOperations(Operations):
     """One step's operations: the reader's function where there is one, and otherwise the backend's `ops`."""
 
@@ -105,12 +109,12 @@ class OverriddenOperations(Operations):
         self._call = overrides.call
         self._batch = batch
 
-    def _heads(self, layer: int, qkv: Any) -> tuple[Any, slice, slice]:
+    def _heads(self, layer: int, qkv: Any) -> tuple[Any, ...]:
         """Return `qkv` as an array (rows, all heads, size), and where the queries and the keys are among its heads."""
-        shape = self.config.layer_descriptions[layer]
+        shape = self.config.attention_layers[layer]
         rows = self._ops.to_array(qkv)
-        keys = slice(shape.heads, shape.heads + shape.kv_heads)
-        return rows.reshape(len(rows), -1, shape.head_size), slice(shape.heads), keys
+        keys = [slice(shape.heads, shape.rotated_heads)] * (shape.kv_from is None)
+        return rows.reshape(len(rows), -1, shape.head_size), slice(shape.heads), *keys
 
     def _from_heads(self, heads: Any) -> Any:
         return self._ops.from_array(heads.reshape(len(heads), -1))
@@ -132,6 +136,13 @@ class OverriddenOperations(Operations):
             heads[:, part] = self._call("norm", heads[:, part], weights[part], self.config.norm_eps)
         return self._from_heads(heads)
 
+    def norm_parts(self, x: Any, weight: Any, size: int) -> Any:
+        if "norm" not in self._replaced:
+            return self._ops.norm_parts(x, weight, size)
+        rows = self._ops.to_array(x)
+        weights = self._overrides.floats_of(weight).reshape(-1, size)
+        return self._from_heads(self._call("norm", rows.reshape(len(rows), -1, size), weights, self.config.norm_eps))
+
     def matmul(self, x: Any, matrix: Any) -> Any:
         if "matmul" not in self._replaced:
             return self._ops.matmul(x, matrix)
@@ -144,18 +155,21 @@ class OverriddenOperations(Operations):
         rope = self._overrides.ropes[layer]
         gains = self._arrays.floats(rope.gains.repeat(2))
         heads, *parts = self._heads(layer, qkv)
+        positions = self._batch.positions_in(layer, self.config)
         for part in parts:
-            heads[:, part] = self._call("rope", heads[:, part], self._batch.positions, rope.frequencies) * gains
+            heads[:, part] = self._call("rope", heads[:, part], positions, rope.frequencies) * gains
         return self._from_heads(heads)
 
-    def attend(self, layer: int, qkv: Any) -> Any:
+    def attend(self, layer: int, qkv: Any, chosen: Any = None) -> Any:
         if "attention" not in self._replaced:
-            return self._ops.attend(layer, qkv)
-        heads, queries, _ = self._heads(layer, qkv)
+            return self._ops.attend(layer, qkv, chosen)
+        heads, queries, *_ = self._heads(layer, qkv)
         q = heads[:, queries]
-        for view in self._batch.views[self.config.group_of[layer]].sequences:
+        views = self._batch.views[self.config.view_of(layer)].sequences
+        masks = [view.mask for view in views] if chosen is None else self.chosen_masks(layer, chosen)
+        for view, visible in zip(views, masks, strict=True):
             k, v = self._ops.read_kv(layer, view.slots)
-            arguments = (q[view.rows], k, v, view.mask, self.config.attention_scale)
+            arguments = (q[view.rows], k, v, visible, self.config.attention_scale)
             q[view.rows] = self._call("attention", *arguments, layer=layer, positions=view.positions())
         return self._from_heads(q)
 
@@ -166,14 +180,16 @@ class OverriddenOperations(Operations):
         half = both.shape[1] // 2
         return self._ops.from_array(self._call(self._overrides.gate, both[:, :half], both[:, half:]))
 
-    def experts_add(self, x: Any, scores: Any, gate_up: Any, down: Any, residual: Any) -> Any:
+    def experts_add(self, x: Any, scores: Any, gate_up: Any, down: Any, residual: Any, scales: Any = None) -> Any:
         """The backends' kernels for experts cannot come apart, so here the experts run one by one, in float32."""
         if not self._overrides.splits_experts:
-            return self._ops.experts_add(x, scores, gate_up, down, residual)
+            return self._ops.experts_add(x, scores, gate_up, down, residual, scales)
         if "route" in self._replaced:
             weights = self._arrays.to_numpy(self._call("route", self._ops.to_array(scores), self.config.experts_used))
         else:
             weights = reference.route(self._ops.to_numpy(scores), self.config.experts_used)
+        if scales is not None:
+            weights = weights * self._arrays.to_numpy(self._overrides.floats_of(scales))
         inputs = self._ops.to_array(x)
         mixed = self._arrays.floats(np.zeros(inputs.shape))
         for expert in np.flatnonzero(weights.any(axis=0)).tolist():
@@ -206,29 +222,25 @@ class OverriddenOperations(Operations):
 
     # The rest is always the backend's.
 
-    def embed(self, table: Any) -> Any:
-        return self._ops.embed(table)
-
-    def embed_ngrams(self, table: Any) -> Any:
-        return self._ops.embed_ngrams(table)
-
-    def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
-        return self._ops.add(x, y, scale)
-
-    def store_kv(self, layer: int, qkv: Any) -> None:
-        self._ops.store_kv(layer, qkv)
-
-    def read_kv(self, layer: int, slots: Any) -> tuple[Any, Any]:
-        return self._ops.read_kv(layer, slots)
-
-    def wanted_rows(self, x: Any) -> Any:
-        return self._ops.wanted_rows(x)
-
-    def from_numpy(self, values: Floats) -> Any:
-        return self._ops.from_numpy(values)
-
-    def to_numpy(self, x: Any) -> Floats:
-        return self._ops.to_numpy(x)
-
-    def then(self, callback: Callable[[], None]) -> None:
-        self._ops.then(callback)
+    embed = _of_backend("embed")
+    embed_ngrams = _of_backend("embed_ngrams")
+    add = _of_backend("add")
+    store_kv = _of_backend("store_kv")
+    read_kv = _of_backend("read_kv")
+    wanted_rows = _of_backend("wanted_rows")
+    from_numpy = _of_backend("from_numpy")
+    to_numpy = _of_backend("to_numpy")
+    then = _of_backend("then")
+    columns = _of_backend("columns")
+    scaled = _of_backend("scaled")
+    gated = _of_backend("gated")
+    repeated = _of_backend("repeated")
+    spread = _of_backend("spread")
+    mean_of_parts = _of_backend("mean_of_parts")
+    match_parts = _of_backend("match_parts")
+    capped = _of_backend("capped")
+    grow_queries = _of_backend("grow_queries")
+    convolve = _of_backend("convolve")
+    delta_rule = _of_backend("delta_rule")
+    choose_blocks = _of_backend("choose_blocks")
+    chosen_masks = _of_backend("chosen_masks")

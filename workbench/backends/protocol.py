@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.cache.pools import SlotIds, Store
-from workbench.cache.views import View
+from workbench.cache.states import StateStore
+from workbench.cache.views import StateView, View
 from workbench.hardware import memory_bytes
 from workbench.model.config import Config
 from workbench.model.weights import Weights
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 NON_FINITE = -1  # stands for the chosen token when the logits hold NaN or inf
 
 
@@ -37,9 +39,14 @@ class Batch:
     tokens: Ints  # (rows,)
     positions: Ints  # (rows,)
     wanted: Ints  # the rows that get logits
-    views: Sequence[View]  # for each group of layers: the slots that each row writes and reads
+    views: Sequence[View]  # the slots that each row writes and reads. An attention layer's is `config.view_of(layer)`.
     ngram_rows: Ints = field(default_factory=lambda: np.empty((0, 0), np.int64))  # (rows, heads), if there is a table
     draws: Sequence[Draw] = ()  # one for each wanted row, if the backend is to sample and not to take the best token
+    states: StateView | None = None  # if the model has recurrent layers
+
+    def positions_in(self, layer: int, config: Config) -> Ints:
+        """Return the positions of the rows that a layer runs. One that stores nothing runs only the wanted rows."""
+        return self.positions if layer < config.kv_layers else self.positions[self.wanted]
 
 
 class Operations(ABC):
@@ -52,8 +59,8 @@ class Operations(ABC):
     config: Config
 
     @abstractmethod
-    def embed(self, table: Any) -> Any:
-        """Each token's row of the embedding table, times the config's input_scale."""
+    def embed(self, table: Any, scale: float) -> Any:
+        """Each token's row of an embedding table, times `scale`."""
 
     @abstractmethod
     def embed_ngrams(self, table: Any) -> Any:
@@ -88,17 +95,21 @@ class Operations(ABC):
         """Return copies of these slots' keys and values, each (slots, kv_heads, size), in the backend's `Arrays`."""
 
     @abstractmethod
-    def attend(self, layer: int, qkv: Any) -> Any:
-        """For each query head: softmax(q·k) over the slots that its row may see, times their values."""
+    def attend(self, layer: int, qkv: Any, chosen: Any = None) -> Any:
+        """For each query head: softmax(q·k) over the slots that its row may see, times their values.
+
+        With `chosen`, which `choose_blocks` has returned, a row sees only the slots that were chosen for it.
+        """
 
     @abstractmethod
     def swiglu(self, gate_up: Any) -> Any:
         """silu(first half) * second half. Where the family says so, gelu takes silu's place."""
 
     @abstractmethod
-    def experts_add(self, x: Any, scores: Any, gate_up: Any, down: Any, residual: Any) -> Any:
+    def experts_add(self, x: Any, scores: Any, gate_up: Any, down: Any, residual: Any, scales: Any = None) -> Any:
         """Each row goes through its best experts by `scores`. Their results are averaged by the softmax of those
-        scores, and added to the residual. An expert's weights are read once, for all its rows."""
+        scores, and added to the residual. An expert's weights are read once, for all its rows.
+        `scales`, a vector, multiplies each expert's result."""
 
     @abstractmethod
     def wanted_rows(self, x: Any) -> Any:
@@ -119,9 +130,72 @@ class Operations(ABC):
         """Like `to_numpy`, for the backend's `Arrays`."""
         return self.to_numpy(x)
 
+    def enter(self, layer: int, x: Any) -> Any:
+        """Return `x`, which is about to enter this layer, or to leave the last one. `trace` and `inspect` watch it."""
+        return x
+
     def then(self, callback: Callable[[], None]) -> None:
         """Call `callback` once the operations so far have been started. A backend that queues them calls it later."""
         callback()
+
+    # Only the layers in `engine/layers/` and Ministral 3 need the following. `reference_layers.py` has the maths.
+    # An `activation` is "none", "sigmoid", "silu" or "gelu". A *part* is one of several equal stretches of a row.
+
+    @abstractmethod
+    def columns(self, x: Any, start: int, stop: int) -> Any:
+        """x[:, start:stop]."""
+
+    @abstractmethod
+    def scaled(self, x: Any, factor: float) -> Any:
+        """x * factor."""
+
+    @abstractmethod
+    def gated(self, x: Any, gates: Any, activation: str = "none") -> Any:
+        """x * activation(gates)."""
+
+    @abstractmethod
+    def repeated(self, x: Any, count: int) -> Any:
+        """Each row `count` times, side by side."""
+
+    @abstractmethod
+    def spread(self, x: Any, gates: Any) -> Any:
+        """Each row once for each of its gates, side by side, times the sigmoid of that gate."""
+
+    @abstractmethod
+    def mean_of_parts(self, x: Any, count: int) -> Any:
+        """The mean of each row's `count` parts."""
+
+    @abstractmethod
+    def match_parts(self, keys: Any, queries: Any, count: int) -> Any:
+        """For each of `count` parts: the signed square root of key·query / sqrt(size)."""
+
+    @abstractmethod
+    def norm_parts(self, x: Any, weight: Any, size: int) -> Any:
+        """`norm` for each part of `size` values. `weight` is as wide as a whole row."""
+
+    @abstractmethod
+    def capped(self, x: Any, cap: float) -> Any:
+        """cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def grow_queries(self, layer: int, qkv: Any) -> Any:
+        """Multiply each row's queries by its `query_factors`."""
+
+    @abstractmethod
+    def convolve(self, layer: int, name: str, x: Any, taps: Any, activation: str = "none", spacing: int = 1) -> Any:
+        """A causal convolution of each channel over tokens that are `spacing` apart. The state `name` has the past."""
+
+    @abstractmethod
+    def delta_rule(self, layer: int, qkv: Any, beta_alpha: Any, decay: Any, bias: Any) -> Any:
+        """The gated delta rule, for each sequence's rows in order. Returns what each row's queries read."""
+
+    @abstractmethod
+    def choose_blocks(self, layer: int, q: Any, k: Any, key_norm: Any) -> Any:
+        """Store the indexer's keys, and choose the blocks that each row attends to. The result is for `attend`."""
+
+    @abstractmethod
+    def chosen_masks(self, layer: int, chosen: Any) -> list[Mask]:
+        """Return that choice as a NumPy mask (rows, slots) for each sequence of the layer's view."""
 
     # The fusions. This is what each means; a backend may do it in one kernel instead.
 
@@ -178,6 +252,12 @@ class Arrays:
         return np.asarray(array)
 
 
+def query_factors(config: Config, positions: Ints) -> Floats:
+    """Return (rows, 1): Ministral 3 sharpens its attention a little with each multiple of its original length."""
+    factors = 1 + config.query_growth * np.log1p(positions // config.original_context)
+    return np.asarray(factors[:, None], np.float32)
+
+
 def kv_bytes(config: Config, slots: Sequence[int], kv_type: str) -> int:
     """Return the memory of stores with these numbers of slots, one for each group of layers."""
     return sum(count * group.slot_bytes(kv_type) for group, count in zip(config.groups, slots, strict=True))
@@ -187,6 +267,7 @@ class Backend(ABC):
     """Holds one engine's keys and values and its scratch space, and runs forward passes."""
 
     stores: Sequence[Store]  # one for each group of layers
+    states: StateStore  # it has no slots unless the model has recurrent layers
     arrays = Arrays()
     weights: Weights[Any]
     threads: int

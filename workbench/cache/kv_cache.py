@@ -16,28 +16,19 @@ rows to their sequences. So a step that fails needs no undoing, and a rejected d
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from workbench.cache.cells import EMPTY, Cells
+from workbench.cache.cells import EMPTY, MAX_SEQS, Cells
 from workbench.cache.index import NO_CELLS, CellIds, SequenceIndex, common_length
 from workbench.cache.pools import Pool, Store
+from workbench.cache.recompute import recompute_windows
 from workbench.cache.uninterruptible import uninterruptible
-from workbench.cache.views import CheckedStep, Ints, SequenceView, View
-from workbench.cache.windows import WindowPool
+from workbench.cache.views import CheckedStep, Ints, Prepared, SequenceView, View
+from workbench.cache.windows import WindowPool, gives_slots_away
 from workbench.errors import WorkbenchError, whole_number
 from workbench.model.model import Model
-
-
-class Prepared(NamedTuple):
-    """A step that has cells and slots waiting for it."""
-
-    step: CheckedStep
-    cells: dict[int, CellIds]  # for each sequence, the free cells that its rows will get
-    views: list[View]  # one for each group of layers
-    revision: int  # the cache's, which must still be the same at the commit
 
 
 class KVCache(Cells):
@@ -46,12 +37,14 @@ class KVCache(Cells):
     def __init__(self, size: int, lookup: str | None, model: Model, stores: Sequence[Store]) -> None:
         super().__init__(size, lookup)
         self.pools = [
-            WindowPool(group, store, self) if group.window else Pool(group, store)
+            WindowPool(group, store, self) if gives_slots_away(model.config, group) else Pool(group, store)
             for group, store in zip(model.config.groups, stores, strict=True)
         ]
         self.window_pools = [pool for pool in self.pools if isinstance(pool, WindowPool)]
         self.last_token = model.config.vocab_size - 1
-        self.recomputed = 0  # tokens that have run again because a window had given their slots away
+        self.recomputed = 0  # tokens that have run again, to `refill` what a pool had given away
+        self.max_sequences = MAX_SEQS  # that can be under way at once
+        self._has_late_layers = bool(model.config.shared_kv_layers)  # which run only the rows that want logits
         self._bos = model.tokenizer.bos
 
     @property
@@ -61,6 +54,11 @@ class KVCache(Cells):
 
     # A step
 
+    def refill(self, positions: Mapping[int, int], execute: Callable[[Prepared], object]) -> None:
+        """Recompute what a pool has given away, but these sequences need at these positions. Llama never has to."""
+        for seq, position in positions.items() if self.window_pools else ():
+            self.recomputed += recompute_windows(self, seq, position, execute)
+
     def prepare(self, step: CheckedStep) -> Prepared:
         """Choose cells for the step's rows, and list the slots that each row writes and reads."""
         self.revision += 1  # a step that was prepared earlier would use the same free cells
@@ -69,6 +67,8 @@ class KVCache(Cells):
         for pool in self.pools:
             slots = _by_sequence(step, pool.find_slots(free_cells))  # without a window, a cell's slot is its number
             views.append(View.of([self._view(pool, step, seq, slots[seq]) for seq in step.rows_of]))
+        if self._has_late_layers and len(step.wanted):
+            views += [view.only(step.wanted) for view in views]
         return Prepared(step, _by_sequence(step, free_cells), views, self.revision)
 
     def _view(self, pool: Pool, step: CheckedStep, seq: int, new_slots: CellIds) -> SequenceView:
@@ -108,7 +108,7 @@ class KVCache(Cells):
                     rows = step.rows_of[seq][:count]
                     cells = self.append(seq, step.positions[rows], step.tokens[rows])
                     _extend_exact(self.index[seq], count)
-                    for pool, view in zip(self.pools, prepared.views, strict=True):
+                    for pool, view in zip(self.pools, prepared.views, strict=False):
                         pool.assign(cells, view.sequences[number].new[:count])
         except BaseException:  # Ctrl-C
             self._undo_appends(free_before, counts_before)
@@ -136,6 +136,12 @@ class KVCache(Cells):
     def can_fit(self, tokens: int) -> bool:
         """Return whether this many more tokens fit. A window's pool grows as needed, so only the cells count."""
         return tokens <= self.free
+
+    def expect_prompt(self, seq: int, tokens: Sequence[int]) -> None:
+        """Note that the sequence's next steps will prefill these tokens. Only recurrent layers plan for that."""
+
+    def check_can_roll_over(self) -> None:
+        """Raise an error if this model's cells cannot be shifted."""
 
     def release(self, seq: int) -> None:
         """Empty a sequence."""
@@ -166,6 +172,7 @@ class KVCache(Cells):
     @uninterruptible
     def roll_over(self, seq: int, keep: int) -> None:
         """Make room: keep the first `keep` positions, drop the older half of the rest, and close the gap."""
+        self.check_can_roll_over()
         cells = self.of(seq)
         keep = whole_number("keep", keep, 0)
         if keep == 0 and len(cells) and self.tokens[cells[0]] == self._bos:

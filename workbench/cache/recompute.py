@@ -11,29 +11,28 @@ from collections.abc import Callable
 
 import numpy as np
 
+from workbench.cache.cells import Cells
 from workbench.cache.index import ALIGNMENT
-from workbench.cache.kv_cache import KVCache
 from workbench.cache.pools import SlotIds
-from workbench.cache.views import CheckedStep, Ints, SequenceView, View
+from workbench.cache.views import CheckedStep, Ints, Prepared, SequenceView, View
 from workbench.cache.windows import WindowPool
 
 STEP_ROWS = 256
 
 
-def recompute_windows(
-    cache: KVCache, seq: int, position: int, run: Callable[[CheckedStep, list[View]], object]
-) -> None:
-    """Refill the missing cells that a row of `seq` at `position` would see. `run` runs one forward pass."""
+def recompute_windows(cache: Cells, seq: int, position: int, execute: Callable[[Prepared], object]) -> int:
+    """Refill the missing cells that a row of `seq` at `position` would see. Returns how many tokens have run."""
+    window_pools = [pool for pool in cache.pools if isinstance(pool, WindowPool)]
     index = cache.index[seq]
     missing: dict[WindowPool, Ints] = {}  # places in the sequence
-    for window_pool in cache.window_pools:
+    for window_pool in window_pools:
         start = index.window_start(position, window_pool.group.window)
         missing[window_pool] = start + window_pool.missing(index, start).nonzero()[0]
     if not any(map(len, missing.values())):
-        return
+        return 0
 
     all_missing = np.concatenate(list(missing.values()))
-    reach = sum(len(pool.group.layers) * (pool.group.window - 1) for pool in cache.window_pools)
+    reach = sum(len(pool.group.layers) * (pool.group.window - 1) for pool in window_pools)
     first = index.window_start(index.position_at(all_missing.min()), reach + 1)
     stop = int(all_missing.max()) + 1
     cells = index.cells[:stop]
@@ -54,18 +53,19 @@ def recompute_windows(
     for low in range(first, stop, STEP_ROWS):
         high = min(low + STEP_ROWS, stop)
         views = [
-            View.of([_view(by_place, by_row[low - first : high - first], positions, low)], writes=pool in missing)
+            View.of([cached_view(by_place, by_row[low - first : high - first], positions, low)], writes=pool in missing)
             for pool, by_place, by_row in zip(cache.pools, slots, starts, strict=True)
         ]
         tokens = cache.tokens[cells[low:high]].astype(np.int64)
-        run(CheckedStep(tokens, positions[low:high], np.empty(0, np.int64), {seq: np.arange(high - low)}), views)
-        cache.recomputed += high - low
+        step = CheckedStep(tokens, positions[low:high], np.empty(0, np.int64), {seq: np.arange(high - low)})
+        execute(Prepared(step, {}, views, revision=-1))  # it is never committed
 
     for window_pool, refilled in missing.items():  # the ring now holds the last tokens that ran
         window_pool.refill(cells[refilled], slots[cache.pools.index(window_pool)][refilled], refilled >= index.exact)
+    return stop - first
 
 
-def _view(slots: SlotIds, starts: Ints, positions: Ints, low: int) -> SequenceView:
+def cached_view(slots: SlotIds, starts: Ints, positions: Ints, low: int) -> SequenceView:
     """List what the rows from the place `low` on may see. `slots` and `positions` are by place."""
     skipped = int(starts[0]) // ALIGNMENT * ALIGNMENT
     high = low + len(starts)

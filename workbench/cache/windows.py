@@ -29,9 +29,17 @@ MOST_CHECKPOINTS = 4
 GROWTH = 1.5
 
 
+def gives_slots_away(config: Config, group: Group) -> bool:
+    """Beside recurrent layers, a window keeps all its slots, because recomputing a state reads old keys and values."""
+    return bool(group.window) and not config.recurrent_layers
+
+
 def first_slots(config: Config, context: int) -> list[int]:
     """Return the slots that each group's pool starts with: for a window, enough for one sequence and a large step."""
-    return [min(context, 2 * group.window + USUAL_STEP_ROWS) if group.window else context for group in config.groups]
+    return [
+        min(context, 2 * group.window + USUAL_STEP_ROWS) if gives_slots_away(config, group) else context
+        for group in config.groups
+    ]
 
 
 class WindowPool(Pool):

@@ -74,7 +74,7 @@ def prepare(arguments: Namespace) -> None:
             print(f"{model.name} in {model.weight_type}: {model.path}")
             kinds |= {tensor.kind for tensor in model.tensors.values()}
     for kv_type in ("f16", "q8_0"):
-        start_kernels(kinds, kv_type, experts=True)
+        start_kernels(kinds, kv_type, SHAPES["qwen4exp-small"])  # it has every kind of kernel
     Engine(sources.load("synth:tiny", "f32"), context=1).decode(0)  # the exercises' model
     engine = Engine(sources.load(f"synth:{NGRAM_SHAPE}"), context=8)
     for lookup in ("index", "scan", "tight-scan"):

@@ -19,7 +19,8 @@ class Stretch:
 class CountingCache:
     """It can do only what a scheduler asks: fork a prefix into an empty sequence, and remove a whole sequence."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_sequences: int = MAX_SEQS) -> None:
+        self.max_sequences = max_sequences
         self.lock = threading.RLock()
         self.free = size
         self.releases = 0  # how often a sequence has been released
@@ -37,6 +38,9 @@ class CountingCache:
     def held_only_by(self, seqs: Collection[int]) -> int:
         stretches = {stretch for seq in seqs for stretch in self._stretches[seq]}
         return sum(max(stretch.held.values()) - stretch.cells(without=seqs) for stretch in stretches)
+
+    def expect_prompt(self, seq: int, tokens: list[int]) -> None:
+        """A simulation keeps no recurrent states, so it has no checkpoints to plan."""
 
     def can_fit(self, tokens: int) -> bool:
         return tokens <= self.free

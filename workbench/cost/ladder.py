@@ -27,14 +27,14 @@ def matmul_ladder(rows: int, outputs: int, inputs: int, threads: int | None, see
         whole_number(name, size, 1)
     whole_number("seed", seed, 0)
     start_kernels([Type.F32, Type.Q8_0])
-    from workbench.backends.numba import operations, packing, probes
+    from workbench.backends.numba import layer_operations, packing, probes
 
     threads = thread_count(threads)
     random = np.random.default_rng(seed)
     x = random.standard_normal((rows, inputs), np.float32)
     weights = random.standard_normal((outputs, inputs), np.float32)
     config = Config(1, inputs, outputs, 1, 1, 2, 1, 1)
-    ops = operations.NumbaOperations(config, [make_rope(config, {}, 1)], [1], threads)
+    ops = layer_operations.LayerOperations(config, [make_rope(config, {}, 1)], [1], threads)
     activations = ops.from_numpy(x)
     out = ops.buffers.take(rows, outputs)
     pack = packing.Packer()

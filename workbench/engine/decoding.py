@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.backends.protocol import NON_FINITE, Draw
-from workbench.cache.kv_cache import KVCache, Prepared
+from workbench.cache.kv_cache import KVCache
 from workbench.cache.uninterruptible import uninterruptible
+from workbench.cache.views import Prepared
 from workbench.engine import sampler
 from workbench.engine.model_runner import ModelRunner, non_finite_logits
 from workbench.engine.sequence import Logprobs, Sequence

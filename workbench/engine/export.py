@@ -10,6 +10,7 @@ safetensors file holds only arrays, so reading it can run no code:
 | `exact` | how many leading cells are just as a fresh prefill would leave them |
 | `places.G` | for the group of layers G, the cells whose keys and values follow: all, or a window's latest |
 | `numbers.G`, `scales.G` | those keys and values as the cache stores them: see `Contents` in `cache/pools.py` |
+| `places.states`, `states` | with recurrent layers: some cells, and the state after each, as (cells, values) float32 |
 """
 
 import dataclasses
@@ -23,9 +24,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from workbench.cache.cells import checked_seq
+from workbench.cache.hybrid import HybridCache
 from workbench.cache.kv_cache import KVCache
 from workbench.cache.pools import Contents
 from workbench.cache.uninterruptible import uninterruptible
+from workbench.cache.windows import WindowPool
 from workbench.engine.model_runner import ModelRunner
 from workbench.errors import WorkbenchError
 from workbench.model.config import ROPE_FACTORS
@@ -53,6 +56,7 @@ class Exported(NamedTuple):
     tokens: NDArray[np.int32]
     exact: int
     groups: list[tuple[NDArray[np.int64], Contents]]  # for each group of layers: places, and their keys and values
+    states: tuple[NDArray[np.int64], NDArray[np.float32]] | None  # places, and the recurrent state after each
 
     def first(self, count: int) -> "Exported":
         """Return the sequence's first `count` cells."""
@@ -60,7 +64,8 @@ class Exported(NamedTuple):
         for places, (numbers, scales) in self.groups:
             kept = places.searchsorted(count)
             groups.append((places[:kept], (numbers[:, :, :kept], scales[:, :, :kept])))
-        return Exported(self.positions[:count], self.tokens[:count], min(self.exact, count), groups)
+        states = self.states and (self.states[0][self.states[0] < count], self.states[1][self.states[0] < count])
+        return Exported(self.positions[:count], self.tokens[:count], min(self.exact, count), groups, states)
 
 
 def identity(runner: ModelRunner) -> dict[str, Any]:
@@ -81,7 +86,8 @@ def identity(runner: ModelRunner) -> dict[str, Any]:
     }
 
 
-def export(runner: ModelRunner, seq: int) -> bytes:
+def export(runner: ModelRunner, seq: int, all_checkpoints: bool = False) -> bytes:
+    """Of the recurrent states, it takes the latest one that the cache has, or all."""
     cache = runner.cache
     seq = checked_seq(seq)
     arrays: dict[str, NDArray[Any]] = {"identity": np.frombuffer(json.dumps(identity(runner)).encode(), np.uint8)}
@@ -93,6 +99,11 @@ def export(runner: ModelRunner, seq: int) -> bytes:
             places = arrays[f"places.{number}"] = pool.kept_places(index)
             contents = pool.store.dump(pool.slots_of(index.cells[places]))
             arrays[f"numbers.{number}"], arrays[f"scales.{number}"] = contents
+        if isinstance(cache, HybridCache):
+            lengths = cache.checkpoints(seq)[0 if all_checkpoints else -1 :]
+            places = arrays["places.states"] = np.array(lengths, np.int64) - 1
+            slots = [cache.states.slot_of(stamp) for stamp in cache.stamps[index.cells[places]]]
+            arrays["states"] = cache.states.store.dump(np.array(slots, np.int64))
     parts = [MAGIC + VERSION.to_bytes(4, "little"), safetensors.numpy.save(arrays)]
     checksum = hashlib.sha256()
     for part in parts:
@@ -127,7 +138,8 @@ def read(runner: ModelRunner, data: bytes, name: str = "The data") -> Exported:
             (arrays[f"places.{number}"], (arrays[f"numbers.{number}"], arrays[f"scales.{number}"]))
             for number in range(len(runner.cache.pools))
         ]
-        exported = Exported(arrays["positions"], arrays["tokens"], int(arrays["exact"].item()), groups)
+        states = (arrays["places.states"], arrays["states"]) if runner.model.config.state_bytes else None
+        exported = Exported(arrays["positions"], arrays["tokens"], int(arrays["exact"].item()), groups, states)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise damaged from error
     if not _is_sound(runner, exported):
@@ -137,24 +149,34 @@ def read(runner: ModelRunner, data: bytes, name: str = "The data") -> Exported:
 
 def _is_sound(runner: ModelRunner, exported: Exported) -> bool:
     """The kernels check no bounds, and a right checksum does not prove that the writer was right."""
-    positions, tokens, exact, groups = exported
+    positions, tokens, exact, groups, states = exported
     if positions.dtype != np.int32 or tokens.dtype != np.int32 or tokens.ndim != 1 or positions.shape != tokens.shape:
         return False
     if (np.diff(positions, prepend=0) < 0).any() or ((tokens < 0) | (tokens > runner.cache.last_token)).any():
         return False
     if not 0 <= exact <= len(tokens) or (positions[:exact] != np.arange(exact)).any():
         return False
-    for group, (places, (numbers, scales)) in zip(runner.model.config.groups, groups, strict=True):
-        if places.dtype != np.int64 or places.ndim != 1 or not (group.window or len(places) == len(tokens)):
+    for pool, (places, (numbers, scales)) in zip(runner.cache.pools, groups, strict=True):
+        if not _are_places(places, len(tokens)) or not (isinstance(pool, WindowPool) or len(places) == len(tokens)):
             return False
+        group = pool.group
         heads = (len(group.layers), 2, len(places), group.kv_heads)
-        blocks = scale_count(runner.kv_type, group.head_size)
-        expected = [(KV_DTYPES[runner.kv_type], (*heads, group.head_size)), (np.float16, (*heads, blocks))]
+        blocks = scale_count(pool.store.kv_type, group.head_size)
+        expected = [(KV_DTYPES[pool.store.kv_type], (*heads, group.head_size)), (np.float16, (*heads, blocks))]
         if [(array.dtype, array.shape) for array in (numbers, scales)] != expected:
             return False
-        if (np.diff(places, prepend=-1, append=len(tokens)) <= 0).any():
-            return False
-    return True
+    if states is None:
+        return True
+    places, values = states
+    is_whole = _are_places(places, len(tokens)) and (positions == np.arange(len(tokens))).all()
+    return bool(
+        is_whole and (values.dtype, values.shape) == (np.float32, (len(places), runner.model.config.state_bytes // 4))
+    )
+
+
+def _are_places(places: NDArray[Any], count: int) -> bool:
+    """Return whether these are rising places in a sequence of `count` cells."""
+    return places.dtype == np.int64 and places.ndim == 1 and bool((np.diff(places, prepend=-1, append=count) > 0).all())
 
 
 def restore(runner: ModelRunner, exported: Exported, seq: int) -> None:
@@ -176,3 +198,5 @@ def _put_in_cache(cache: KVCache, seq: int, exported: Exported) -> None:
             slots = pool.find_slots(cells[places])
             pool.store.load(slots, contents)
             pool.assign(cells[places], slots)
+        if isinstance(cache, HybridCache) and exported.states:
+            cache.put_states(cells[exported.states[0]], exported.states[1])

@@ -53,6 +53,8 @@ class Generation(Sequence):
         most_kept = int(min(engine.context - 1, engine.length_limit - 2))
         self._keep = None if keep is None else whole_number("keep", keep, 0, most_kept)
         self._cache = engine.cache
+        if keep is not None:
+            self._cache.check_can_roll_over()
         self._index = engine.cache.index[self.seq]
         self._file = None if prompt_cache is None else PromptCache(engine, prompt_cache, self.prompt)
         if self._file:
@@ -134,6 +136,7 @@ class Generation(Sequence):
             self._cache.need(len(self.prompt), self._index.cells, self.seq)
             self._file.restore(self.seq)
         self.computed = self._cache.truncate(self.seq, self.reused)
+        self._cache.expect_prompt(self.seq, self.prompt[self.computed :])
         self._earlier_additions = self._index.additions - self.computed
         self._shifts = self._index.shifts
         self._started = True

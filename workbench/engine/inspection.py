@@ -21,13 +21,16 @@ from workbench.model.weights import Weights
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """Lists are by layer. There is one row, and one cell, for each token."""
+    """Lists are by layer. There is one row, and one cell, for each token.
+
+    A recurrent layer has None for its queries, keys, values and attention.
+    """
 
     tokens: list[int]
     hidden: list[Floats]  # (rows, width): what enters each layer, and then what leaves the last
-    queries: list[Floats]  # (rows, heads, size), after RoPE
-    keys: list[Floats]  # (cells, kv_heads, size), after RoPE, as the cache holds them
-    values: list[Floats]  # (cells, kv_heads, size)
+    queries: list[Any]  # (rows, heads, size), after RoPE
+    keys: list[Any]  # (cells, kv_heads, size), after RoPE, as the cache holds them
+    values: list[Any]  # (cells, kv_heads, size)
     attention: Sequence[Floats]  # (heads, rows, cells)
     logits: Floats  # (rows, vocabulary)
     routing: list[Floats]  # (rows, experts): each one's weight in a row, 0 if it is not used. Empty without experts.
@@ -47,7 +50,10 @@ def _replaced(overrides: Overrides | None, name: str) -> Callable[..., Floats] |
 class _AttentionMaps(Sequence[Floats]):
     """The fast kernels never hold a whole map, and all layers' maps can fill the memory. So each is made when asked."""
 
-    def __init__(self, config: Config, attention: Callable[..., Floats] | None, *qkv: list[Floats]) -> None:
+    def __init__(
+        self, config: Config, attention: Callable[..., Floats] | None, chosen: dict[int, Any], *qkv: list[Any]
+    ) -> None:
+        self._chosen = chosen  # the masks of sparse attention
         self._config = config
         self._attention = attention  # the reader's own, if any
         self._qkv = list(zip(*qkv, strict=True))
@@ -59,10 +65,13 @@ class _AttentionMaps(Sequence[Floats]):
         if isinstance(layer, slice):
             return [self[index] for index in range(len(self))[layer]]
         q, k, v = self._qkv[layer]
+        if q is None:
+            return None
+        layer = range(len(self))[layer]
         distance = np.arange(len(q))[:, None] - np.arange(len(k))  # (rows, cells)
-        visible = (distance >= 0) & (distance < (self._config.windows[layer] or len(k)))
+        visible = (distance >= 0) & (distance < (self._config.windows[layer] or len(k))) & self._chosen.get(layer, True)
         if self._attention:
-            about = {"layer": range(len(self))[layer], "positions": np.arange(len(k))}
+            about = {"layer": layer, "positions": np.arange(len(k))}
             return self._probe(functools.partial(self._attention, **about), q, k, v, visible)
         return attention_weights(q, k, visible, self._config.attention_scale)
 
@@ -88,20 +97,22 @@ def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
     rows = len(ids)
     scratch = runner.scratch_for(rows)
     hidden: list[Floats] = []
-    queries: list[Floats] = []
+    queries: list[Any] = [None] * config.layers
+    chosen: dict[int, Any] = {}
     routing: list[Floats] = []
     choose_experts = _replaced(runner._overrides, "route") or route
 
     def keeping(inner: Forward) -> Forward:
         def forward(ops: Operations, weights: Weights[Any]) -> Any:
             def keep(name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-                starts_layer = name == "norm_matmul" and any(arguments[2] is layer.qkv for layer in weights.layers)
-                if starts_layer or name == "wanted_rows":
-                    hidden.append(ops.to_numpy(arguments[0]))
+                if name == "enter":
+                    hidden.append(ops.to_numpy(arguments[1]))
                 if name == "attend":
-                    shape = config.layer_descriptions[arguments[0]]
-                    heads = ops.to_numpy(arguments[1]).reshape(rows, -1, shape.head_size)
-                    queries.append(heads[:, : shape.heads].copy())
+                    layer, qkv, *choice = arguments
+                    shape = config.attention_layers[layer]
+                    queries[layer] = ops.to_numpy(qkv).reshape(rows, -1, shape.head_size)[:, : shape.heads].copy()
+                    if config.sparse_budget:
+                        (chosen[layer],) = ops.chosen_masks(layer, *choice)
                 if name == "experts_add":
                     routing.append(choose_experts(ops.to_numpy(arguments[1]), config.experts_used))
                 return run()
@@ -112,9 +123,10 @@ def inspect(runner: ModelRunner, prompt: str | ArrayLike) -> Inspection:
 
     with scratch._wrapped(keeping):
         logits = scratch.step(Step(ids, range(rows), [0] * rows, [True] * rows))
-    pools = [scratch.cache.pools[config.group_of[layer]] for layer in range(config.layers)]
-    stored = [pool.store.read(layer, pool.slots_of(scratch.cache.of(0))) for layer, pool in enumerate(pools)]
-    keys = [k for k, _ in stored]
-    values = [v for _, v in stored]
-    maps = _AttentionMaps(config, _replaced(runner._overrides, "attention"), queries, keys, values)
+    keys: list[Any] = [None] * config.layers
+    values: list[Any] = [None] * config.layers
+    for layer, group in config.group_of.items():
+        pool = scratch.cache.pools[group]
+        keys[layer], values[layer] = pool.store.read(config.kv_source(layer), pool.slots_of(scratch.cache.of(0)))
+    maps = _AttentionMaps(config, _replaced(runner._overrides, "attention"), chosen, queries, keys, values)
     return Inspection(ids, hidden, queries, keys, values, maps, logits, routing)

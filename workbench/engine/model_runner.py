@@ -20,9 +20,10 @@ from workbench.backends.overrides import Functions, Overrides, checked_overrides
 from workbench.backends.protocol import NON_FINITE, Batch, Draw, Forward
 from workbench.backends.reference import Reference
 from workbench.cache.cells import MAX_POSITION, checked_seq
-from workbench.cache.kv_cache import KVCache, Prepared
-from workbench.cache.recompute import recompute_windows
-from workbench.cache.views import CheckedStep, View
+from workbench.cache.hybrid import HybridCache
+from workbench.cache.kv_cache import KVCache
+from workbench.cache.states import state_slots as count_state_slots
+from workbench.cache.views import Prepared
 from workbench.engine import ngrams
 from workbench.engine.forward import forward
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE, MODES, check_mode
@@ -73,6 +74,8 @@ class ModelRunner:
         lookup: str | None = None,
         kv_type: str | None = None,
         replay: bool = True,
+        state_slots: int | None = None,
+        checkpoint_every: int | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise WorkbenchError(f"Engine takes a model from wb.load(), not {model!r:.60}.")
@@ -89,11 +92,16 @@ class ModelRunner:
         self.overrides = checked_overrides(overrides, model.config)
         if self.overrides and cuda_graphs:
             raise WorkbenchError("A CUDA graph cannot hold your own Python functions. Leave cuda_graphs=True out.")
+        self.state_slots = state_slots
+        self.checkpoint_every = checkpoint_every
+        if checkpoint_every is not None:
+            whole_number("checkpoint_every", checkpoint_every, 0)
         self._choice = backend
         self._forward: Forward = forward
         name = "reference" if isinstance(backend, Reference) else backend
         graphs = False if self.overrides else cuda_graphs
-        self._start(BackendSettings(name, threads, device, graphs, kv_type, replay), context, lookup)
+        states = count_state_slots(model.config, state_slots)
+        self._start(BackendSettings(name, threads, device, graphs, kv_type, replay, states), context, lookup)
         if self.max_model_len > trained:
             message = (
                 f"One sequence may grow to {self.max_model_len:,} tokens here, which exceeds the {trained:,} that "
@@ -107,7 +115,11 @@ class ModelRunner:
         self._backend = backend = make_backend(settings, self.model, ropes, context)
         self._settings = settings
         self.context = context
-        self.cache = KVCache(context, lookup, self.model, backend.stores)
+        common = (context, lookup, self.model, backend.stores)
+        if settings.state_slots:
+            self.cache: KVCache = HybridCache(*common, backend.states, settings.state_slots, self.checkpoint_every)
+        else:
+            self.cache = KVCache(*common)
         self.device = backend.device
         self.threads = backend.threads
         self.cuda_graphs = backend.cuda_graphs
@@ -141,9 +153,7 @@ class ModelRunner:
         for seq, rows in checked.rows_of.items():
             self.check_length(self.cache.index[seq].count + len(rows))
         self.cache.need(len(checked.tokens))
-        if self.cache.window_pools:  # after a rewind or a fork, a sliding window may lack keys and values
-            for seq, rows in checked.rows_of.items():
-                recompute_windows(self.cache, seq, checked.positions.item(rows[0]), self._run)
+        self.cache.refill({seq: checked.positions.item(rows[0]) for seq, rows in checked.rows_of.items()}, self.execute)
         return self.cache.prepare(checked)
 
     def execute(self, prepared: Prepared, as_tokens: bool = False, draws: Sequence[Draw] = ()) -> Any:
@@ -152,11 +162,9 @@ class ModelRunner:
         With `as_tokens`, the backend chooses each of those rows' token, and the logits stay on its device. It takes the
         best token, or samples as the row's entry in `draws` says. A row whose logits are not finite gets NON_FINITE.
         """
-        return self._run(prepared.step, prepared.views, as_tokens, draws)
-
-    def _run(self, step: CheckedStep, views: list[View], as_tokens: bool = False, draws: Sequence[Draw] = ()) -> Any:
+        step = prepared.step
         ngram_rows = ngrams.table_rows(self.model, step, self.cache)
-        batch = Batch(step.tokens, step.positions, step.wanted, views, ngram_rows, draws)
+        batch = Batch(step.tokens, step.positions, step.wanted, prepared.views, ngram_rows, draws, prepared.states)
         forward_pass = self._overrides.around(self._forward, batch) if self._overrides else self._forward
         # A recording or a CUDA graph replays kernels only. It would skip the Python of an override or of a trace.
         eager = forward_pass is not forward
@@ -183,6 +191,7 @@ class ModelRunner:
             whole_number("The last position", start + len(ids) - 1, 0, MAX_POSITION)
             self.check_length(self.cache.index[seq].count + len(ids))
             self.cache.need(len(ids))
+            self.cache.expect_prompt(seq, ids)
             for step in MODES[mode](ids, start, seq, batch_size):
                 output = self.step(replace(step, greedy=greedy))
         return int(output[-1]) if greedy else output[-1]
@@ -206,7 +215,7 @@ class ModelRunner:
     def refill(self, seq: int = 0) -> None:
         """Recompute now whatever the sequence's next step would have to, so that a clock can leave it out."""
         with self.cache.lock:
-            recompute_windows(self.cache, seq, self.length(seq), self._run)
+            self.cache.refill({seq: self.length(seq)}, self.execute)
 
     # Checks on input
 
@@ -286,6 +295,15 @@ class ModelRunner:
 
         A sequence may fill all those cells, unless `changes`, which are arguments of `Engine`, has a max_model_len.
         """
-        names = ("overrides", "threads", "device", "cuda_graphs", "kv_type", "replay")
+        names = (
+            "overrides",
+            "threads",
+            "device",
+            "cuda_graphs",
+            "kv_type",
+            "replay",
+            "state_slots",
+            "checkpoint_every",
+        )
         settings: dict[str, Any] = {name: getattr(self, name) for name in names} | {"lookup": self.cache.lookup}
         return type(self)(model or self.model, self._choice, context, **settings | changes)

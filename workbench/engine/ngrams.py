@@ -1,4 +1,4 @@
-"""Only for n-gram models (lessons 07 and 08): the tokens before a row choose its rows in the n-gram table."""
+"""Only for models such as qwen4exp: the tokens before a row choose its rows in the table of n-gram embeddings."""
 
 import numpy as np
 
@@ -28,4 +28,5 @@ def table_rows(model: Model, step: CheckedStep, cells: Cells) -> Ints:
     ngrams = model.config.ngrams
     if ngrams is None:
         return np.empty((0, 0), np.int64)
-    return ngrams.rows(step.tokens, previous_tokens(step, cells, ngrams.size - 1), model.tokenizer.eos or 0)
+    end_token = model.config.ngram_end_token if model.config.streams else model.tokenizer.eos or 0
+    return ngrams.rows(step.tokens, previous_tokens(step, cells, ngrams.size - 1), end_token)

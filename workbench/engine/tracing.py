@@ -16,8 +16,6 @@ from workbench.files import write_text
 from workbench.model.weights import Weights
 from workbench.outputs import replacing
 
-MATRICES = ("qkv", "attn_out", "gate_up", "down", "router")
-
 
 class Event(NamedTuple):
     """One operation, or with the name "step" a whole forward pass. Times are seconds since the trace began."""
@@ -26,7 +24,7 @@ class Event(NamedTuple):
     start: float
     seconds: float
     layer: int | None = None
-    matrix: str | None = None  # one of MATRICES, or "output"
+    matrix: str | None = None  # its field in `model/weights.py`, such as "qkv", "gate_up" or "output"
 
 
 class _Recorder:
@@ -34,22 +32,20 @@ class _Recorder:
         self.events: list[Event] = []
         self._wait = wait
         self._zero = time.perf_counter()
-        self._matrices: dict[int, tuple[int | None, str]] = {}  # (layer, name), by the packed matrix's id
+        self._matrices: dict[int, str] = {}  # names, by the packed matrix's id
         self._layer: int | None = None
 
     def forward(self, inner: Forward, ops: Operations, weights: Weights[Any]) -> Any:
-        self._matrices = {id(weights.output): (None, "output")}
-        for index, layer in enumerate(weights.layers):
-            self._matrices |= {id(getattr(layer, name)): (index, name) for name in MATRICES}
-        self._matrices.pop(id(None), None)  # a router that is not there
+        self._matrices = {id(tensor): name for name, tensor in weights.named()}
         self._layer = None
         watcher = functools.partial(self._operation, ops)
         return self._timed(ops, "step", None, None, lambda: inner(watched(ops, watcher), weights))
 
     def _operation(self, ops: Operations, name: str, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-        matrix = None
-        if "matmul" in name:  # a layer starts with one, so the operations after it belong to its layer
-            self._layer, matrix = next(self._matrices[id(a)] for a in arguments if id(a) in self._matrices)
+        if name == "enter":
+            self._layer = arguments[0] if arguments[0] < ops.config.layers else None
+            return run()
+        matrix = self._matrices[id(arguments[2 if name == "norm_matmul" else 1])] if "matmul" in name else None
         return self._timed(ops, name, None if name == "wanted_rows" else self._layer, matrix, run)
 
     def _timed(self, ops: Operations, name: str, layer: int | None, matrix: str | None, run: Callable[[], Any]) -> Any:

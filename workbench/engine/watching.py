@@ -17,7 +17,7 @@ class _Watched:
 
     def __getattr__(self, name: str) -> Any:
         operation = getattr(self._ops, name)
-        if name == "then":  # it is no work of the model's
+        if name in ("then", "config"):  # neither is work of the model's
             return operation
         return lambda *arguments: self._watcher(name, arguments, functools.partial(operation, *arguments))
 

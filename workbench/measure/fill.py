@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from workbench.cache.windows import NONE, SLACK
+from workbench.cache.hybrid import HybridCache
+from workbench.cache.windows import NONE, SLACK, WindowPool
 from workbench.engine.engine import Engine
 from workbench.engine.model_runner import checked_engine
 from workbench.errors import instance_of, whole_number
@@ -34,10 +35,16 @@ def fill(engine: Engine, count: int, random: np.random.Generator, seq: int = 0) 
         for pool in cache.pools:
             originals = pool.slots_of(latest)
             cells = added
-            if window := pool.group.window:  # only the latest cells get slots, and also those that a rewind has exposed
-                cells = index.cells[index.window_start(index.next_position - SLACK, window) :]
+            if isinstance(
+                pool, WindowPool
+            ):  # only the latest cells get slots, and also those that a rewind has exposed
+                cells = index.cells[index.window_start(index.next_position - SLACK, pool.group.window) :]
                 cells = cells[pool.slots_of(cells) == NONE]
             slots = pool.find_slots(cells)
             pool.store.copy(np.resize(originals[originals != NONE], len(slots)), slots)  # slot 0, if none is left
             pool.assign(cells, slots)
             pool.checkpoint(index, index.count)  # a measurement usually decodes, and then rewinds to here
+        if isinstance(cache, HybridCache):  # the last cell gets a copy of the sequence's latest state, or else 0s
+            stamps = [cache.stamps[index.cells[length - 1]] for length in cache.checkpoints(seq)[-1:]]
+            slot = cache.states.slot_of(stamps[0]) if stamps else NONE
+            cache.put_states(added[-1:], cache.states.store.dump(np.array([slot])))

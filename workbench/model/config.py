@@ -148,7 +148,7 @@ class Config(Dimensions):
     def tensor_shapes(self) -> Shapes:
         """Return every tensor that a model of this shape must have."""
         shapes = self._outside_layers()
-        biases = {}
+        biases: Shapes = {}
         for layer in range(self.layers):
             matrices = self.layer_matrices(layer)
             own = _named(matrices) | self._layer_vectors(layer)

@@ -18,6 +18,10 @@ class Rope:
     frequencies: NDArray[np.float64]
     gains: NDArray[np.float64]
 
+    def frequencies_for(self, head_size: int) -> NDArray[np.float64]:
+        """Return the frequencies for heads of another size, whose first values are rotated in the same way."""
+        return np.pad(self.frequencies, (0, head_size // 2))[: head_size // 2]
+
 
 def plain_frequencies(config: Config) -> NDArray[np.float64]:
     return config.rope_base ** (-np.arange(0, config.rotated, 2) / max(config.rotated, 1))

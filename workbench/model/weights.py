@@ -35,7 +35,7 @@ class Part:
     def named(self) -> Iterator[tuple[str, Any]]:
         """Yield each tensor with the name of its field."""
         for name, value in vars(self).items():
-            for item in value if isinstance(value, list) else [value]:
+            for item in value if name == "layers" else [value]:
                 if isinstance(item, Part):
                     yield from item.named()
                 elif item is not None and not isinstance(item, float):

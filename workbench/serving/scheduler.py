@@ -217,7 +217,7 @@ class Scheduler:
 
     def _start(self, request: Request, match: Match) -> bool:
         """Give the request a sequence in the cache, with the prefix that it shares. Returns whether it fits."""
-        if (seq := self._free_seq(sparing=match.source)) is None:
+        if len(self._running) == self._cache.max_sequences or (seq := self._free_seq(sparing=match.source)) is None:
             return False
         shared = self._cache.fork(match.source, seq, match.cached) if match.cached else 0
         # It fits if the free cells cover its own needs, and also what is reserved for the requests that are running.
@@ -229,6 +229,7 @@ class Scheduler:
         request.seq = seq
         request.computed = shared
         request._shares_prefix = shared > 0
+        self._cache.expect_prompt(seq, request.pending_tokens(request.pending))
         self._waiting.remove(request)
         self._running[request] = None
         if self._sharing:

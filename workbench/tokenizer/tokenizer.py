@@ -136,6 +136,9 @@ class Tokenizer:
                 return token
         return None
 
+    def is_control(self, token: int) -> bool:
+        return self._types[token] in CONTROL
+
     def spelled_control_token(self, text: str) -> str | None:
         """The first control token that `text` spells out, if any."""
         found = self._find_control.search(text)

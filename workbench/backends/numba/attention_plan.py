@@ -1,12 +1,15 @@
 """How a step's attention is cut up for the threads. No choice made here changes a bit of the result."""
 
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.cache.index import ALIGNMENT
 from workbench.cache.views import Ints, View
+from workbench.model.config import Config
 from workbench.model.layers import Group
 
 KEYS = ALIGNMENT  # cells per tile
@@ -23,6 +26,7 @@ class Plan(NamedTuple):
     blocks: Ints  # (blocks, 4): first row, rows, first slot, parts
     parts: Ints  # (parts, 6): first row, rows, first slot; start, stop and an edge between segments, in `visible`
     slots: int
+    spans: Ints  # (rows, 2): what each row sees of `visible`
 
 
 def most_block_rows(group: Group) -> int:
@@ -31,14 +35,36 @@ def most_block_rows(group: Group) -> int:
 
 def _blocks(view: View, most: int) -> list[tuple[int, int]]:
     """Cut the rows wherever the sequence changes, and after `most` rows. Returns each block's first and stop row."""
-    owners = np.empty(len(view.spans), np.int64)
-    for number, sequence in enumerate(view.sequences):
-        owners[sequence.rows] = number
+    owners = view.owners
     cuts = [0]
     for row, (before, owner) in enumerate(itertools.pairwise(owners.tolist()), 1):
         if owner != before or row - cuts[-1] == most:
             cuts.append(row)
     return list(itertools.pairwise([*cuts, len(owners)]))
+
+
+def list_room(config: Config) -> int:
+    """Return how far apart the rows' lists of chosen slots lie in sparse attention."""
+    return -(-(config.sparse_budget + config.sparse_block) // KEYS) * KEYS
+
+
+def plan_step(views: Sequence[View], config: Config, threads: int) -> list[Plan]:
+    """Return a plan for each of a batch's views."""
+    if not config.sparse_budget:
+        return [plan_attention(view, group, threads) for view, group in zip(views, itertools.cycle(config.groups))]
+    # Each row attends to a list of its own. A kernel will fill those lists, but their lengths are known already.
+    view, indexer_view = views
+    whole, unfinished = np.divmod(view.spans[:, 1] - view.spans[:, 0], config.sparse_block)
+    rows = np.arange(len(whole))
+    starts = rows * list_room(config)
+    spans = np.column_stack(
+        [starts, starts + np.minimum(whole * config.sparse_block, config.sparse_budget) + unfinished]
+    )
+    no_attention = Plan(np.empty((0, 4), np.int64), np.empty((0, 6), np.int64), 0, indexer_view.spans)
+    return [
+        plan_attention(replace(view, spans=spans, edges=starts, owners=rows), config.groups[0], threads),
+        no_attention,
+    ]
 
 
 def plan_attention(view: View, group: Group, threads: int) -> Plan:
@@ -60,4 +86,4 @@ def plan_attention(view: View, group: Group, threads: int) -> Plan:
             parts.append((first, rows, slots, part_start, part_stop, edge))
             slots += rows
     parts.sort(key=lambda part: part[1] * (part[3] - part[4]))  # the largest first, so that the last ones are short
-    return Plan(np.array(blocks, np.int64), np.array(parts, np.int64), slots)
+    return Plan(np.array(blocks, np.int64), np.array(parts, np.int64), slots, view.spans)

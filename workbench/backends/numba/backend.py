@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.host_states import HostStates
 from workbench.backends.numba.free_cores import FreeCores
 from workbench.backends.numba.replay import Recordings
 from workbench.backends.numba.select_isa import active_target, kernel_sets
@@ -13,6 +14,7 @@ from workbench.backends.numba.threads import run_with_threads, start_pool, threa
 from workbench.backends.protocol import Backend, Batch, Floats, Forward, GraphCounts, best_tokens, kv_bytes
 from workbench.errors import WorkbenchError
 from workbench.hardware import memory_bytes, size_text
+from workbench.model.config import Config
 from workbench.model.formats import Type
 from workbench.model.model import Model
 from workbench.model.rope import Rope
@@ -21,35 +23,43 @@ RECORDED_ROWS = 32  # a larger step is too long for Python's share to matter
 TASKS_PER_LAUNCH = 16  # in such a step: about a layer, because Ctrl-C has to wait for the end of a launch
 
 
-def start_kernels(kinds: Iterable[Type] = (), kv_type: str | None = None, experts: bool = False) -> None:
+def start_kernels(kinds: Iterable[Type] = (), kv_type: str | None = None, config: Config | None = None) -> None:
     """Call this before importing from a kernel module to run it. It compiles what these types need, once a machine."""
     start_pool()  # loading a kernel would start it in this thread
-    active_target(kernel_sets(kinds, kv_type, experts))
+    active_target(kernel_sets(kinds, kv_type, config))
 
 
 class NumbaBackend(Backend):
     def __init__(
-        self, model: Model, ropes: list[Rope], slots: list[int], threads: int | None, kv_type: str, replay: bool
+        self,
+        model: Model,
+        ropes: list[Rope],
+        slots: list[int],
+        state_slots: int,
+        threads: int | None,
+        kv_type: str,
+        replay: bool,
     ) -> None:
         config = model.config
         self.threads = thread_count(threads)
         self.counts = GraphCounts()
         self._config = config
         self._spare_bytes = memory_bytes() - model.nbytes
-        if (needed := kv_bytes(config, slots, kv_type)) > self._spare_bytes:
+        if (needed := kv_bytes(config, slots, kv_type) + state_slots * config.state_bytes) > self._spare_bytes:
             raise WorkbenchError(
                 f"A context of this size needs {size_text(needed)} beside {size_text(model.nbytes)} of weights, "
                 f"and this machine has {size_text(memory_bytes())}. Lower the context or use a smaller model."
             )
-        kinds = (tensor.kind for tensor in model.tensors.values() if len(tensor.shape) > 1)
-        start_kernels(kinds, kv_type, config.experts > 0)
-        from workbench.backends.numba.operations import NumbaOperations
+        kinds = (part.kind for tensor in model.weights if len(tensor.shape) > 1 for part in tensor.parts or [tensor])
+        start_kernels(kinds, kv_type, config)
+        from workbench.backends.numba.layer_operations import LayerOperations
         from workbench.backends.numba.packing import Packer
 
         self._free_cores = FreeCores()
         self.weights = model.packed("numba", Packer())
-        self.ops = NumbaOperations(config, ropes, slots, self.threads, kv_type)
+        self.ops = LayerOperations(config, ropes, slots, self.threads, kv_type)
         self.stores = self.ops.stores
+        self.states = self.ops.states = HostStates(config, state_slots, scratch=self.threads)
         self.replay = replay
         self._recordings = Recordings(self.ops, self.weights)
 
@@ -83,6 +93,8 @@ class NumbaBackend(Backend):
         config = self._config
         floats_per_row = 5 * config.width + 6 * config.ffn_width + 9 * config.heads * config.head_size  # roughly
         floats_per_row += config.experts_used * 2 * (config.width + 2 * config.ffn_width)
+        floats_per_row += 4 * config.conv_channels + 8 * config.streams * config.width
+        floats_per_row += 4 * config.layers * config.layer_input_width + 4 * max(config.ffn_widths, default=0)
         floats_per_logit_row = 2 * config.vocab_size  # as the kernel writes them, and the caller's copy
         needed = 4 * (len(batch.tokens) * floats_per_row + len(batch.wanted) * floats_per_logit_row)
         if needed > self._spare_bytes:

@@ -39,8 +39,8 @@ class Routes(NamedTuple):
 
 
 @task
-def choose(piece: int, _thread: int, scores: Any, experts: int, chosen: Any, shares: Any) -> None:
-    """Each row's best experts, by insertion, and the softmax of their scores."""
+def choose(piece: int, _thread: int, scores: Any, experts: int, scales: Any, chosen: Any, shares: Any) -> None:
+    """Each row's best experts, by insertion, and the softmax of their scores, times any `scales`."""
     rows, used = chosen.shape
     for row in rows_of(piece, rows):
         total = 0.0
@@ -58,6 +58,8 @@ def choose(piece: int, _thread: int, scores: Any, experts: int, chosen: Any, sha
             total += shares[row, rank]
         for rank in range(used):
             shares[row, rank] *= 1 / total
+            if len(scales):
+                shares[row, rank] *= scales[0, chosen[row, rank]]
 
 
 @task

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from workbench.backends.host_store import HostStore
 from workbench.backends.numba import attention, experts, heads, kv_kernels, matmul, rowwise
-from workbench.backends.numba.attention_plan import KEYS, Plan, most_block_rows, plan_attention
+from workbench.backends.numba.attention_plan import KEYS, Plan, most_block_rows, plan_step
 from workbench.backends.numba.buffers import Activations, Buffers, aligned_zeros, padded
 from workbench.backends.numba.packing import NO_VECTOR, Matrix
 from workbench.backends.numba.rowwise import GEGLU, NORM, PLAIN, SWIGLU
@@ -76,7 +76,7 @@ class NumbaOperations(Operations):
         self.buffers = Buffers(threads)
         self.tasks = TaskList()
         self.inputs: list[Input] = []
-        self._rotations: dict[Rope, list[Activations]] = {}  # cosines and sines
+        self._rotations: dict[tuple[Rope, bool], list[Activations]] = {}  # cosines and sines
         self._callbacks: list[tuple[int, Callable[[], None]]] = []  # each after so many tasks
         self._launch_after = 1.0
         self._most_threads = threads
@@ -85,8 +85,7 @@ class NumbaOperations(Operations):
         self._attention_scratch = [_attention_scratch(group, threads) for group in config.groups]
 
     def plans(self, batch: Batch) -> list[Plan]:
-        pairs = zip(batch.views, self.config.groups, strict=True)
-        return [plan_attention(view, group, self._most_threads) for view, group in pairs]
+        return plan_step(batch.views, self.config, self._most_threads)
 
     def begin(self, batch: Batch, launch_after: float = 1, spare_cells: Sequence[int] = ()) -> None:
         """Work out what all layers of this step share. The queue is launched whenever it has `launch_after` tasks."""
@@ -96,17 +95,25 @@ class NumbaOperations(Operations):
         self._plans = self.plans(batch)
         self._wanted = self._input(lambda batch, _: batch.wanted)
         self._groups = [self._group(index, spare) for index, spare in enumerate(spare_cells or [0] * len(self._plans))]
-        rows = len(batch.tokens)
-        positions = self._input(lambda batch, _: batch.positions)
-        for rope in dict.fromkeys(self._ropes):
-            self._rotations[rope] = [self.buffers.take(rows, 2 * len(rope.frequencies)) for _ in ("cosines", "sines")]
-            tables = (table.padded for table in self._rotations[rope])
-            self._queue(heads.fill_rotations, row_pieces(rows), positions, rope.frequencies, rope.gains, *tables)
+        self._positions = self._input(lambda batch, _: batch.positions)
+        self._wanted_positions = self._input(lambda batch, _: batch.positions[batch.wanted])
+
+    def _rotation_tables(self, layer: int) -> list[Activations]:
+        """Return the cosines and sines of a layer's rows. The first layer that needs them has them computed."""
+        rope = self._ropes[layer]
+        only_wanted = layer >= self.config.kv_layers
+        if (rope, only_wanted) not in self._rotations:
+            positions = self._wanted_positions if only_wanted else self._positions
+            tables = [self.buffers.take(len(positions), 2 * len(rope.frequencies)) for _ in ("cosines", "sines")]
+            self._rotations[rope, only_wanted] = tables
+            arguments = (positions, rope.frequencies, rope.gains, *(table.padded for table in tables))
+            self._queue(heads.fill_rotations, row_pieces(len(positions)), *arguments)
+        return self._rotations[rope, only_wanted]
 
     def _group(self, index: int, spare_cells: int) -> GroupInputs:
         visible_spans_parts = (
             self._input(lambda batch, _: batch.views[index].visible, spare_cells),
-            self._input(lambda batch, _: batch.views[index].spans),
+            self._input(lambda _, plans: plans[index].spans),
             self._input(lambda _, plans: plans[index].parts),
         )
         written = self._input(lambda batch, _: batch.views[index].written)
@@ -165,8 +172,7 @@ class NumbaOperations(Operations):
         self.inputs.append((x.values, read))
         return x
 
-    def embed(self, table: Matrix) -> Activations:
-        scale = self.config.input_scale
+    def embed(self, table: Matrix, scale: float) -> Activations:
         return self._looked_up(lambda batch, _: table.rows(batch.tokens) * scale)
 
     def embed_ngrams(self, table: Matrix) -> Activations:
@@ -247,11 +253,18 @@ class NumbaOperations(Operations):
         return out
 
     def experts_add(
-        self, x: Activations, scores: Activations, gate_up: Matrix, down: Matrix, residual: Activations
+        self,
+        x: Activations,
+        scores: Activations,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Activations,
+        scales: Floats | None = None,
     ) -> Activations:
         pieces = row_pieces(x.rows)
         routes = experts.Routes.empty(x.rows, scores.width, self.config.experts_used)
-        self._queue(experts.choose, pieces, scores.padded, scores.width, routes.chosen, routes.shares)
+        scales = NO_VECTOR if scales is None else scales
+        self._queue(experts.choose, pieces, scores.padded, scores.width, scales, routes.chosen, routes.shares)
         self._queue(experts.group, 1, routes.chosen, routes.places, routes.picks, routes.bands, routes.next_place)
         hidden = self._fused(Source(PLAIN, x, picks=routes.picks), gate_up, bands=routes.bands)  # a row for each place
         results = self._fused(Source(self._gating, hidden), down, bands=routes.bands)
@@ -261,9 +274,9 @@ class NumbaOperations(Operations):
         return out
 
     def _on_heads(self, kernel: Any, layer: int, qkv: Activations, *arguments: Any) -> Activations:
-        shape = self.config.layer_descriptions[layer]
+        shape = self.config.attention_layers[layer]
         out = self.buffers.take(qkv.rows, qkv.width)
-        sizes = (qkv.rows, (shape.heads + shape.kv_heads) * shape.head_size, qkv.width, shape.head_size)
+        sizes = (qkv.rows, shape.rotated_heads * shape.head_size, qkv.width, shape.head_size)
         self._queue(kernel, row_pieces(qkv.rows), qkv.padded, *arguments, sizes, out.padded)
         return out
 
@@ -271,7 +284,7 @@ class NumbaOperations(Operations):
         return self._on_heads(heads.norm_heads, layer, qkv, weight, float(self.config.norm_eps))
 
     def rope(self, layer: int, qkv: Activations) -> Activations:
-        tables = (table.padded for table in self._rotations[self._ropes[layer]])
+        tables = (table.padded for table in self._rotation_tables(layer))
         return self._on_heads(heads.rope, layer, qkv, *tables)
 
     def _as_cached(self, x: Activations, width: int, head_size: int) -> Activations:
@@ -294,19 +307,21 @@ class NumbaOperations(Operations):
 
     def read_kv(self, layer: int, slots: SlotIds) -> tuple[Floats, Floats]:
         self.launch()
-        return self.stores[self.config.group_of[layer]].read(layer, slots)
+        return self.stores[self.config.group_of[layer]].read(self.config.kv_source(layer), slots)
 
-    def attend(self, layer: int, qkv: Activations) -> Activations:
+    def attend(self, layer: int, qkv: Activations, chosen: Any = None) -> Activations:
         number = self.config.group_of[layer]
         group = self.config.groups[number]
         store = self.stores[number]
-        step = self._groups[number]
+        step = self._groups[self.config.view_of(layer)]
+        source = self.config.kv_source(layer)
+        lists = step.visible_spans_parts if chosen is None else (chosen, *step.visible_spans_parts[1:])
         size = group.head_size
         shape = (group.kv_heads, group.heads // group.kv_heads, size, float(self.config.attention_scale))
         partials = self.buffers.take(step.plan.slots * group.heads, attention.MIXED + size)
         out = self.buffers.take(qkv.rows, group.heads * size)
         queries = self._as_cached(qkv, out.width, size)
-        inputs = (queries.padded, store.keys[layer], store.values[layer], step.visible_spans_parts)
+        inputs = (queries.padded, store.keys[source], store.values[source], lists)
         pieces = len(step.plan.parts) * group.kv_heads
         self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch[number], partials.padded)
         self._queue(attention.finish, len(step.blocks), step.blocks, shape, partials.padded, out.padded)

@@ -45,7 +45,7 @@ class Recordings:
             (len(view.written), len(view.visible) + spare, len(plan.blocks), len(plan.parts), plan.slots)
             for view, spare, plan in zip(batch.views, spare_cells, plans, strict=True)
         )
-        shape = (forward, len(batch.tokens), len(batch.wanted), *sizes)
+        shape = (forward, len(batch.tokens), len(batch.wanted), batch.states and len(batch.states.rows), *sizes)
         is_whole = True
         if recording := self._kept.pop(shape, None):
             for array, read in recording.inputs:

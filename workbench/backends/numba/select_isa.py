@@ -18,6 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import announce, cache_lock, child_environment
 from workbench.hardware import default_threads
 from workbench.jit import check_sources, code_file
+from workbench.model.config import Config
 from workbench.model.formats import Type
 
 PORTABLE = TARGETS["portable"]
@@ -25,17 +26,22 @@ MOST_CHILDREN = 4  # each takes some 400 MB
 # The modules that hold a target's numbers, each after those that it imports.
 KERNEL_MODULES = (
     *("simd", "tasks", "rowwise", "tiles", "matmul", "experts", "heads", "kv_kernels", "attention"),
-    *("packing", "operations", "probes"),
+    *("elementwise", "recurrent", "sparse", "packing", "operations", "layer_operations", "probes"),
 )
 
 chosen: Target | None = None
 _lock = threading.Lock()
 
 
-def kernel_sets(kinds: Iterable[Type] = (), kv_type: str | None = None, experts: bool = False) -> list[str]:
-    """The names of the sets for matrices of these types, for attention over such a cache, and for routing."""
+def kernel_sets(kinds: Iterable[Type] = (), kv_type: str | None = None, config: Config | None = None) -> list[str]:
+    """Name the sets for matrices of these types, for attention over such a cache, and for such a model's layers."""
     matmuls = sorted({f"matmul-{kind.name.lower()}" for kind in kinds})
-    return [*([f"attention-{kv_type}"] if kv_type else []), *matmuls, "rows", *["experts"] * experts]
+    sets = [*([f"attention-{kv_type}"] if kv_type else []), *matmuls, "rows"]
+    if config:
+        sets += ["experts"] * bool(config.experts) + ["recurrent"] * bool(config.recurrent_layers)
+        sets += ["elementwise"] * bool(config.family.layer != "llama" or config.query_growth)
+        sets += [f"sparse-{group.stored_as(str(kv_type))}" for group in config.groups if group.is_indexer]
+    return sets
 
 
 def check_mark(target: Target, kernel_set: str) -> Path:

@@ -3,6 +3,7 @@
 Usage: python -m workbench.backends.numba.selfcheck TARGET SET...
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,21 +12,45 @@ from typing import Any
 import numpy as np
 
 from workbench.backends import reference
+from workbench.backends.host_states import HostStates
+from workbench.backends.host_store import HostStore
 from workbench.backends.numba import select_isa
 from workbench.backends.numba.targets import TARGETS
 from workbench.backends.protocol import Batch, Floats, Ints
-from workbench.cache.views import SequenceView, View
+from workbench.backends.reference_backend import ReferenceOperations
+from workbench.backends.reference_hybrid import ACTIVATIONS
+from workbench.cache.views import SequenceView, StateView, View
 from workbench.files import write_bytes
 from workbench.model.blocks import random_blocks
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, LOW_BIT, WEIGHT_FORMATS
 from workbench.model.kv_rounding import decode, encode
-from workbench.model.rope import Rope
+from workbench.model.rope import Rope, ropes_by_layer
 from workbench.model.tensors import Tensor, from_floats
 
 TOLERANCE = 1e-3  # of a result's largest value
 # No size is a multiple of a tile, and the cells fill more than one segment.
 CONFIG = Config(layers=1, width=512, ffn_width=64, heads=6, kv_heads=2, head_size=38, vocab_size=1, context=301)
+HYBRID = replace(
+    CONFIG,
+    architecture="qwen4exp",
+    layers=2,
+    unrotated=CONFIG.head_size,
+    experts=1,
+    experts_used=1,
+    shared_ffn_width=1,
+    streams=2,
+    stream_rank=1,
+    recurrent_layers=(1,),
+    conv_taps=4,
+    delta_key_heads=1,
+    delta_value_heads=2,
+    delta_head_size=70,
+    sparse_budget=24,
+    sparse_block=4,
+    indexer_heads=2,
+    indexer_size=22,
+)
 ROWS = np.arange(CONFIG.context, dtype=np.int64)
 OUTPUTS = 77
 random = np.random.default_rng(0)
@@ -47,10 +72,10 @@ def _batch(rows: Ints) -> Batch:
 
 
 def _operations(kv_type: str = DEFAULT_KV_TYPE) -> Any:
-    from workbench.backends.numba.operations import NumbaOperations  # only now is the target set
+    from workbench.backends.numba.layer_operations import LayerOperations  # only now is the target set
     from workbench.backends.numba.packing import Packer
 
-    ops = NumbaOperations(CONFIG, [ROPE], [len(ROWS)], 2, kv_type)
+    ops = LayerOperations(CONFIG, [ROPE], [len(ROWS)], 2, kv_type)
     ops.threads = 1  # the work is cut as for two, but other children have the other cores
     ops.begin(_batch(ROWS))
     return ops, Packer()
@@ -117,9 +142,71 @@ def experts() -> Cases:
     yield ops.experts_add(own, ops.from_numpy(scores), *matrices, own), expected
 
 
+def _beside_reference(config: Config, kv_type: str, cases: Callable[..., Iterator[Any]]) -> Cases:
+    """`cases(ops, x, vector)` runs on both backends. `x(width)` and `vector(size)` give both the same random inputs."""
+    from workbench.backends.numba.layer_operations import LayerOperations
+    from workbench.backends.numba.packing import Packer
+
+    ropes = ropes_by_layer(config, {}, 1)
+    slots = [len(ROWS)] * len(config.groups)
+    targets = np.where(ROWS % 100 == 0, ROWS // 100, -1)
+    batch = _batch(ROWS)
+    batch = replace(batch, views=list(batch.views) * len(slots), states=StateView([ROWS], [-1], targets))
+    ours = LayerOperations(config, ropes, slots, 2, kv_type)
+    ours.threads = 1
+    ours.states = HostStates(config, 4, scratch=2)
+    ours.begin(batch)
+    stores = [HostStore(group, ropes, len(ROWS), kv_type) for group in config.groups]
+    theirs = ReferenceOperations(config, ropes, stores, HostStates(config, 4), batch)
+
+    def results(ops: Any, pack: Callable[[Tensor], Any]) -> list[Any]:
+        normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+
+        def vector(size: int, sign: int = 1) -> Any:
+            return pack(from_floats("vector", sign * np.abs(normal(size))))
+
+        return list(cases(ops, lambda width: ops.from_numpy(normal((len(ROWS), width))), vector))
+
+    yield from zip(results(ours, Packer()), results(theirs, Tensor.floats), strict=True)
+
+
+def elementwise() -> Cases:
+    def cases(ops: Any, x: Any, vector: Any) -> Iterator[Any]:
+        yield from (ops.gated(x(OUTPUTS), x(OUTPUTS), activation) for activation in ACTIVATIONS)
+        yield from (ops.columns(x(OUTPUTS), 3, 40), ops.scaled(x(OUTPUTS), 0.3), ops.capped(x(OUTPUTS), 2.0))
+        yield from (ops.repeated(x(11), 7), ops.spread(x(11), x(7)), ops.mean_of_parts(x(OUTPUTS), 7))
+        yield from (ops.match_parts(x(OUTPUTS), x(OUTPUTS), 7), ops.norm_parts(x(OUTPUTS), vector(OUTPUTS), 11))
+        yield ops.grow_queries(0, x((CONFIG.heads + 2 * CONFIG.kv_heads) * CONFIG.head_size))
+
+    return _beside_reference(replace(CONFIG, query_growth=0.5, original_context=50), DEFAULT_KV_TYPE, cases)
+
+
+def recurrent() -> Cases:
+    def cases(ops: Any, x: Any, vector: Any) -> Iterator[Any]:
+        channels = HYBRID.conv_channels
+        heads = HYBRID.delta_value_heads
+        yield ops.convolve(1, "conv", x(channels), vector(HYBRID.conv_taps * channels), "silu")
+        yield ops.delta_rule(1, x(channels), x(2 * heads), vector(heads, -1), vector(heads))
+
+    return _beside_reference(HYBRID, DEFAULT_KV_TYPE, cases)
+
+
+def sparse(kv_type: str) -> Cases:
+    """All rows have the same query and no RoPE, so few scores lie close enough for rounding to change a choice."""
+
+    def cases(ops: Any, x: Any, vector: Any) -> Iterator[Any]:
+        size = HYBRID.indexer_size
+        ones = ops.from_numpy(np.ones((len(ROWS), HYBRID.indexer_heads * size), np.float32))
+        chosen = ops.choose_blocks(0, ones, x(size), vector(size))
+        yield ops.from_numpy(ops.chosen_masks(0, chosen)[0].astype(np.float32))
+
+    return _beside_reference(HYBRID, kv_type, cases)
+
+
 def agrees(kernel_set: str) -> bool:
     job, *variant = kernel_set.split("-")
     jobs: dict[str, Callable[..., Cases]] = {"matmul": matmul, "attention": attention, "rows": rows, "experts": experts}
+    jobs |= {"elementwise": elementwise, "recurrent": recurrent, "sparse": sparse}
     cases = jobs[job](*variant)
     return all(
         np.abs(got.values - expected.reshape(got.rows, -1)).max() <= TOLERANCE * np.abs(expected).max()

@@ -18,11 +18,12 @@ from workbench.backends.torch.devices import free_bytes, out_of_memory, resolve_
 from workbench.backends.torch.graphs import CudaRecorder, Graphs
 from workbench.backends.torch.inputs import FEW_ROWS, Inputs, Plan, Shape
 from workbench.backends.torch.kernels import triton_kernels
+from workbench.backends.torch.layer_operations import TorchLayerOperations
 from workbench.backends.torch.matrices import pack, packed_bytes, quantised_factors
-from workbench.backends.torch.operations import TorchOperations
 from workbench.backends.torch.plain import rotations
 from workbench.backends.torch.sampling import chosen_tokens
 from workbench.backends.torch.selfcheck import Checks, checked
+from workbench.backends.torch.states import TorchStates
 from workbench.backends.torch.store import TYPE_NAMES, TorchStore
 from workbench.errors import FallbackWarning
 from workbench.model.model import Model
@@ -38,6 +39,7 @@ _one_step = threading.RLock()
 
 class TorchBackend(Backend):
     stores: list[TorchStore]
+    states: TorchStates
     samples_on_device = True
 
     def __init__(
@@ -45,6 +47,7 @@ class TorchBackend(Backend):
         model: Model,
         ropes: list[Rope],
         slots: list[int],
+        state_slots: int,
         threads: int | None,
         device: str,
         cuda_graphs: bool | None,
@@ -65,6 +68,10 @@ class TorchBackend(Backend):
             message = "A mixture of experts runs without CUDA graphs: in each layer, the host must read the routing."
             warnings.warn(message, FallbackWarning, stacklevel=3)
             self.cuda_graphs = False
+        if self.cuda_graphs and state_slots:
+            message = "A model with recurrent layers runs without CUDA graphs: the host goes through its sequences."
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+            self.cuda_graphs = False
         self.counts = GraphCounts()
         # Naming only fused kernels turns a silent fall to the slow one into an error.
         self._attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -75,7 +82,7 @@ class TorchBackend(Backend):
         if self.cuda_graphs and not self._on_gpu:
             warnings.warn("CUDA graphs need a GPU. On the CPU only their buffers and padding are used.", stacklevel=3)
         with _one_step, self._active():
-            self._allocate(model, ropes, kv_type or self.precision)
+            self._allocate(model, ropes, state_slots, kv_type or self.precision)
         self.kernel_path = self.kernels.path
         self.graphs = Graphs(self._device, CudaRecorder() if self._on_gpu else None, self.counts)
 
@@ -85,14 +92,14 @@ class TorchBackend(Backend):
             warnings.warn('In a forked process torch runs on one thread. Start workers with "spawn".', stacklevel=1)
             self.threads = 1
 
-    def _allocate(self, model: Model, ropes: list[Rope], kv_type: str) -> None:
+    def _allocate(self, model: Model, ropes: list[Rope], state_slots: int, kv_type: str) -> None:
         config = self.config
         dtype = self._dtype
         device = self._device
         key = (self.device, dtype)
         needs = {
             "the weights": 0 if model.is_packed(key) else sum(packed_bytes(t, dtype) for t in model.weights),
-            "a context of this size": kv_bytes(config, self._slots, kv_type),
+            "a context of this size": kv_bytes(config, self._slots, kv_type) + state_slots * config.state_bytes,
         }
         refusal = out_of_memory(device, needs, "Lower the context, or use quantised weights or a smaller model.")
         if sum(needs.values()) > free_bytes(device):
@@ -107,8 +114,9 @@ class TorchBackend(Backend):
                 TorchStore(group, frequencies, slots, kv_type)
                 for group, slots in zip(config.groups, self._slots, strict=True)
             ]
+            self.states = TorchStates(config, state_slots, device)
             self.kernels = triton_kernels(device)
-            for group in config.groups:
+            for group in (group for group in config.groups if not group.is_indexer):
                 checks = Checks(config, group, device, dtype, kv_type)
                 self.kernels = checked(self.kernels, checks, quantised_factors(self.weights))
         except torch.OutOfMemoryError:
@@ -127,12 +135,20 @@ class TorchBackend(Backend):
             finally:
                 torch.set_num_threads(before)
 
-    def compute(self, forward: Forward, flat: torch.Tensor, shape: Shape, as_tokens: bool) -> torch.Tensor | None:
+    def compute(
+        self, forward: Forward, batch: Batch, flat: torch.Tensor, shape: Shape, as_tokens: bool
+    ) -> torch.Tensor | None:
         """The part of a step that happens on the device, and that a graph holds."""
         step = Inputs.split(flat, shape)
         by_rope = {rope: rotations(step.positions, own) * self._gains[rope] for rope, own in self._frequencies.items()}
         turns = [by_rope[rope] for rope in self._ropes]
-        ops = TorchOperations(self.config, self.kernels, self._dtype, self.stores, turns, step)
+        if self.config.shared_kv_layers:  # those layers run only the wanted rows
+            of_wanted = {rope: own.index_select(0, step.wanted) for rope, own in by_rope.items()}
+            turns[self.config.kv_layers :] = [of_wanted[rope] for rope in self._ropes[self.config.kv_layers :]]
+        frequencies = [self._frequencies[rope] for rope in self._ropes]
+        ops = TorchLayerOperations(self.config, self.kernels, self._dtype, self.stores, frequencies, turns, step)
+        ops.states = self.states
+        ops.batch = batch
         logits = forward(ops, self.weights)
         return chosen_tokens(logits, step.draws) if as_tokens and logits is not None else logits
 
@@ -144,7 +160,7 @@ class TorchBackend(Backend):
         as_tokens = as_tokens and shape.wanted > 0
 
         def work(on_device: torch.Tensor) -> torch.Tensor | None:
-            return self.compute(forward, on_device, shape, as_tokens)
+            return self.compute(forward, batch, on_device, shape, as_tokens)
 
         try:
             with _one_step, self._active():

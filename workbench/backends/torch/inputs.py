@@ -3,6 +3,7 @@
 Here the step's sequences are also shared out between the two ways to attend: see `ViewShape`.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -186,7 +187,7 @@ class Plan:
         fields = iter(np.split(flat, np.cumsum(shape.field_sizes)))
         for values in (batch.tokens, batch.positions, batch.wanted, batch.ngram_rows, draws.view(np.int64)):
             _write_padded(next(fields), values, 0)
-        for view, view_shape, count in zip(self._views, shape.views, slots, strict=True):
+        for view, view_shape, count in zip(self._views, shape.views, itertools.cycle(slots)):
             view.write(fields, view_shape, count)
 
 

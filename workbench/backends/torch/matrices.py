@@ -154,7 +154,9 @@ def pack(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
 
 def quantised_factors(weights: Weights[Any]) -> Iterator[QuantisedMatrix]:
     """The quantised matrices that a step multiplies by. A table that is only looked up is not among them."""
-    for packed in [*(own for layer in weights.layers for own in vars(layer).values()), weights.output]:
+    for packed in (
+        tensor for name, tensor in weights.named() if name not in ("embedding", "layer_table", "ngram_table")
+    ):
         packed = packed[0] if isinstance(packed, list) else packed  # all experts are alike
         parts = packed.parts if isinstance(packed, MixedMatrix) else [packed]
         yield from (part for part in parts if isinstance(part, QuantisedMatrix))

@@ -5,7 +5,9 @@ Three operations do nothing at first, because a kernel of the next can do their 
 for the next norm, and `norm_heads` and `rope` wait for `store_kv`.
 """
 
+import itertools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -55,6 +57,7 @@ class TorchOperations(Operations):
         kernels: Kernels,
         dtype: torch.dtype,
         stores: list[TorchStore],
+        frequencies: list[torch.Tensor],
         turns: list[torch.Tensor],
         step: Inputs,
     ) -> None:
@@ -62,11 +65,13 @@ class TorchOperations(Operations):
         self.kernels = kernels
         self.dtype = dtype
         self.stores = stores
+        self.frequencies = frequencies  # RoPE's, by layer
         self.turns = turns  # by layer
         self.step = step
-        self.gathering = [  # for each group of layers
+        self.gathering = [  # for each view
             [GroupAttention(layers, config.attention_scale, lists, dtype) for lists in view.groups]
-            for layers, view in zip(config.groups, step.views, strict=True)
+            for layers, view in zip(itertools.cycle(config.groups), step.views)
+            if not config.sparse_budget
         ]
         self._prepared = plain.prepared_type(config, dtype)
 
@@ -80,11 +85,13 @@ class TorchOperations(Operations):
 
     def _heads(self, layer: int, qkv: Activations) -> PendingHeads:
         """Return `qkv` cut into heads, with nothing pending."""
-        shape = self.config.layer_descriptions[layer]
-        return PendingHeads(self._value(qkv).unflatten(1, (-1, shape.head_size)), shape.kv_heads)
+        shape = self.config.attention_layers[layer]
+        return PendingHeads(
+            self._value(qkv).unflatten(1, (-1, shape.head_size)), shape.kv_heads * (shape.kv_from is None)
+        )
 
-    def embed(self, table: Matrix) -> Activations:
-        return table.rows(self.step.tokens) * self.config.input_scale
+    def embed(self, table: Matrix, scale: float) -> Activations:
+        return table.rows(self.step.tokens) * scale
 
     def embed_ngrams(self, table: Matrix) -> Activations:
         return table.rows(self.step.ngram_rows).view(len(self.step.tokens), -1)
@@ -125,20 +132,21 @@ class TorchOperations(Operations):
         qkv.queries = self.kernels.rope_store(qkv.qkv, qkv.weight, self.config.norm_eps, turns, *target, self.dtype)
 
     def read_kv(self, layer: int, slots: SlotIds) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.stores[self.config.group_of[layer]].read_tensors(layer, slots)
+        return self.stores[self.config.group_of[layer]].read_tensors(self.config.kv_source(layer), slots)
 
-    def attend(self, layer: int, qkv: Activations) -> Activations:
+    def attend(self, layer: int, qkv: Activations, chosen: Any = None) -> Activations:
         group = self.config.group_of[layer]
-        kv = self.stores[group].layers[layer]
+        view = self.config.view_of(layer)
+        kv = self.stores[group].layers[self.config.kv_source(layer)]
         q = qkv.queries if isinstance(qkv, PendingHeads) else None
         if q is None:
             q = self._heads(layer, qkv).qkv[:, : self.config.groups[group].heads]
             q = plain.narrowed(plain.transformed(q, kv), self.dtype).contiguous()
         out = torch.empty_like(q)  # the step's padding rows are left as they come: no real row depends on them
-        paged = self.step.views[group].paged
+        paged = self.step.views[view].paged
         if self.kernels.attend and len(paged.rows):
             self.kernels.attend(q, kv, paged, self.config.attention_scale, out)
-        for attend in self.gathering[group]:
+        for attend in self.gathering[view]:
             attend(q, kv, out)
         return out.flatten(1)
 
@@ -146,20 +154,27 @@ class TorchOperations(Operations):
         return self.kernels.gate(self._value(gate_up), self._prepared, self.config.family.gelu)
 
     def experts_add(
-        self, x: Activations, scores: Activations, gate_up: list[Matrix], down: list[Matrix], residual: Activations
+        self,
+        x: Activations,
+        scores: Activations,
+        gate_up: list[Matrix],
+        down: list[Matrix],
+        residual: Activations,
+        scales: torch.Tensor | None = None,
     ) -> Activations:
         used = self.config.experts_used
         best, chosen = (own[:, :used] for own in self._value(scores).sort(dim=1, descending=True, stable=True))
         order = chosen.flatten().argsort(stable=True)  # each row's visit to each of its experts, sorted by expert
         counts = torch.bincount(chosen.flatten(), minlength=len(down)).tolist()  # here the host waits for the device
-        groups = plain.narrowed(self._value(x), self.dtype)[order // used].split(counts)
+        groups = plain.narrowed(self._value(x), self._prepared)[order // used].split(counts)
         results = [
             self._value(self.matmul(self.swiglu(self.matmul(rows.clone(), gate_up[expert])), down[expert]))
             for expert, rows in enumerate(groups)  # a copy is aligned, as the kernels were compiled for
             if len(rows)
         ]
         by_row = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)  # (rows, used, width)
-        return self.add(residual, (by_row * best.softmax(dim=1)[:, :, None]).sum(dim=1), self.config.residual_scale)
+        weights = best.softmax(dim=1) if scales is None else best.softmax(dim=1) * scales[chosen]
+        return self.add(residual, (by_row * weights[:, :, None]).sum(dim=1), self.config.residual_scale)
 
     def wanted_rows(self, x: Activations) -> Activations | None:
         return self._value(x).index_select(0, self.step.wanted) if len(self.step.wanted) else None

@@ -57,12 +57,12 @@ def rope(
     qkv: torch.Tensor, weight: torch.Tensor | None, eps: float, turns: torch.Tensor | None, kv_heads: int
 ) -> torch.Tensor:
     """`qkv` (rows, heads + 2 kv_heads, size) with its queries and keys normalised and rotated, each only if asked."""
-    qk = qkv[:, :-kv_heads]
+    qk, v = qkv.split([qkv.shape[1] - kv_heads, kv_heads], dim=1)
     if weight is not None:
         qk = functional.rms_norm(qk, qk.shape[2:], None, eps) * weight.view(qk.shape[1:])
     if turns is not None:
         qk = rotated(qk, turns)
-    return torch.cat([qk, qkv[:, -kv_heads:]], dim=1)
+    return torch.cat([qk, v], dim=1)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class TorchStore:
     """
 
     def __init__(self, group: Group, frequencies: Sequence[torch.Tensor], slots: int, kv_type: str) -> None:
-        self.kv_type = kv_type
+        self.kv_type = group.stored_as(kv_type)
         self.rope: Callable[..., Any] | None = None
         self._group = group
         self._frequencies = frequencies

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.protocol import Draw, Floats
-from workbench.cache.kv_cache import Prepared
+from workbench.cache.views import Prepared
 from workbench.course.exercises.judge import Wrong, tiny_model
 from workbench.engine.engine import Engine
 
