@@ -59,6 +59,7 @@ QWEN4EXP = QWEN35_MOE | {
     "indexer_compress_ratio": 4,
 }
 GEMMA4 = {
+    "vocab_size": 502,  # llama.cpp's converter cuts Gemma's embedding to its own count of the tokenizer's entries
     "num_hidden_layers": 6,
     "layer_types": [SLIDING, FULL] * 3,
     "sliding_window": 21,
@@ -69,7 +70,7 @@ GEMMA4 = {
     "num_kv_shared_layers": 2,
     "final_logit_softcapping": 6.0,
 }
-LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 523}
+LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 502}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
 LFM2 = {"num_hidden_layers": 4, "full_attn_idxs": [2], "block_ff_dim": 130, "block_multiple_of": 32}
 MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
@@ -104,14 +105,18 @@ each_case = pytest.mark.parametrize("case", CASES)
 
 
 def add_unused_tensors(folder, case):
-    """Published folders have a block for multi-token prediction, or K and V in layers that share those of others."""
+    """Published folders have a block for multi-token prediction, or K and V in layers that share those of others.
+
+    qwen4exp's also call its attention layers "full_attention", which transformers renames when it saves a config.
+    """
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     layer = {name.partition("layers.2.")[2]: values for name, values in stored.items() if "layers.2." in name}
-    if case.startswith("qwen35"):
+    if case.startswith("qwen"):
+        others = {"fc": (64, 128), "norm": 64, "pre_fc_norm_embedding": 64, "pre_fc_norm_hidden": 64}
+        others = {"fc_embedding": (64, 64), "fc_hidden": (64, 64)} if case == "qwen4exp" else others
         stored |= {f"mtp.layers.0.{name}": values for name, values in layer.items()}
-        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-        stored |= {f"mtp.{name}.weight": np.ones(64, "f4") for name in norms}
-        stored["mtp.fc.weight"] = np.ones((64, 128), "f4")
+        stored |= {f"mtp.{name}.weight": np.ones(shape, "f4") for name, shape in others.items()}
+        edit_json(folder / "config.json", mtp_num_hidden_layers=1, layer_types=QWEN35["layer_types"])
     if case.startswith("gemma4"):
         names = (f"self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm"))
         stored |= {f"model.layers.4.{name}": layer[name] for name in names}
@@ -182,8 +187,6 @@ def their_files(build):
     if not LLAMA_CPP:
         pytest.skip("needs llama.cpp's source in WORKBENCH_LLAMA_CPP")
     folders = {case: build(case)[0].parent for case in CASES}
-    for case in ("qwen35", "qwen35moe"):
-        edit_json(folders[case] / "config.json", mtp_num_hidden_layers=1)
     python(Path(__file__).with_name("their_converter.py"), LLAMA_CPP, *folders.values())
     return {case: folder / "theirs.gguf" for case, folder in folders.items()}
 

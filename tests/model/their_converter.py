@@ -10,11 +10,11 @@ from pathlib import Path
 
 def main(source, *folders):
     sys.path[:0] = [source, f"{source}/gguf-py"]
-    from conversion import base, gemma
+    from conversion import base, gemma, llama, qwen
 
     # The converter knows a tokenizer only by its checksum, and the folders have a stand-in.
     base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    for model in (base.TextModel, gemma.Gemma4Model):
+    for model in (base.TextModel, gemma.Gemma4Model, llama.LlamaModel, qwen.Qwen2MoeModel):
         model.set_vocab = base.TextModel._set_vocab_gpt2
     for folder in folders:
         output = str(Path(folder) / "theirs.gguf")

@@ -115,6 +115,7 @@ def test_without_a_list_of_recurrent_layers_the_interval_counts():
         ("qwen35moe", {"expert_gating_func": 2}, "routing without a softmax"),
         ("gemma4", {"attn_logit_softcapping": 50.0}, "soft-capped attention"),
         ("gemma4", {"rope.dimension_count_swa": 8}, "rope.dimension_count_swa"),
+        ("qwen4exp", {"attention.compress_ratios": [0] * 5}, "no block size"),
         ("qwen4exp", {"ple.layers": [0, 1]}, "n-gram embeddings in 2 layers"),
         ("qwen4exp", {"attention.compress_ratios": [0, 0, 4, 0, 2]}, "another qwen4exp.attention.compress_ratios"),
     ],
