@@ -1,5 +1,7 @@
 """The charts of the roofline lesson."""
 
+import itertools
+
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -9,6 +11,24 @@ from workbench.lab.drawing.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, 
 from workbench.model.config import Config
 from workbench.results.format import Measurement
 from workbench.results.frames import Data, from_frame
+
+PART_COLOURS = {
+    "Q, K, V": BLUE,
+    "attention output": SKY,
+    "gate and up": GREEN,
+    "down": "#8CD1BC",
+    "attention": RED,
+    "logits": ORANGE,
+    "the rest": PURPLE,
+    "experts": GREEN,  # no model has both these two and "gate and up" and "down"
+    "shared expert": "#8CD1BC",
+    "recurrent matrices": "#332288",
+    "recurrence": "#F0E442",
+    "choosing blocks": INK,
+    "mixing streams": GREY,
+    "n-gram input": "#BBBBBB",
+    "layer inputs": "#999933",
+}
 
 
 def total_work(config: Config, row: Measurement) -> Work:
@@ -63,17 +83,25 @@ def roofline(roofs: Roofs, config: Config, rows: Data, title: str, marked: Data 
     return figure
 
 
+def _part_colours(names: list[str]) -> list[str]:
+    """A profile's part has the same colour for every model. Other arms take the colours in turn."""
+    if PART_COLOURS.keys() >= set(names):
+        return [PART_COLOURS[name] for name in names]
+    return list(itertools.islice(itertools.cycle(dict.fromkeys(PART_COLOURS.values())), len(names)))
+
+
 @styled
 def stacked(rows: Data, title: str) -> Figure:
     """A bar for each kind of step, cut into the shares of its parts, which are the rows' arms."""
     rows = from_frame(rows)
     steps = list(dict.fromkeys((row.batch_size, row.depth) for row in rows))
-    figure, axes = canvas(title, 2.1 + 0.4 * len(steps), rows)
+    further_legend_lines = max(0, len({row.arm for row in rows}) - 5) // 4
+    figure, axes = canvas(title, 2.1 + 0.4 * len(steps) + 0.2 * further_legend_lines, rows)
     for place, step in enumerate(steps):
         parts = [row for row in rows if (row.batch_size, row.depth) == step]
         total = sum(row.median for row in parts)
         left = 0.0
-        for row, ink in zip(parts, (BLUE, SKY, GREEN, "#8CD1BC", RED, ORANGE, PURPLE), strict=False):
+        for row, ink in zip(parts, _part_colours([row.arm for row in parts]), strict=True):
             share = 100 * row.median / total
             axes.barh(place, share, left=left, color=ink, edgecolor="white", label=None if place else row.arm)
             left += share
