@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from workbench import lab
 from workbench.cost.calibration import STEPS, Fit, fit_to_steps
-from workbench.cost.step_model import Rates, StepSize, prompt_steps
+from workbench.cost.step_model import Rates, prompt_steps
 
 CONFIG = lab.SHAPES["smollm2-135m"]
 TRUTH = Fit("", CONFIG, lab.Cost.of_shape(CONFIG, 2), "f16", Rates(1e-3, 1e-4, 2e10, 1.5e11, 0.4, 9e9, 7e10))
@@ -14,10 +14,11 @@ TRUTH = Fit("", CONFIG, lab.Cost.of_shape(CONFIG, 2), "f16", Rates(1e-3, 1e-4, 2
 
 @pytest.mark.parametrize("window", [0, 1, 5, 40])
 def test_a_steps_size_is_what_brute_force_counts(window):
+    steps = replace(TRUTH, config=replace(CONFIG, window=window))
     for rows, depth in np.random.default_rng(0).integers([1, 0], 30, (50, 2)).tolist():
         seen = [{c for c in range(p + 1) if not window or p - c < window} for p in range(depth, depth + rows)]
-        expected = (1, rows, 1, len(set.union(*seen)), sum(map(len, seen)))
-        assert StepSize.of([(rows, depth, 1)], window)[:5] == expected
+        expected = (1, rows, 1, len(set.union(*seen)) * steps.cell_bytes, sum(map(len, seen)) * 4 * 30 * 9 * 64)
+        assert steps.size_of([(rows, depth, 1)]) == expected
 
 
 def test_only_a_prompts_last_step_has_logits():

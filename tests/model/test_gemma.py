@@ -197,7 +197,7 @@ def test_costs_know_each_layers_window():
     assert config.visible_kv_bytes(8192) == attention_work(config, 1, 8191).bytes == cells * 2 * 256 * 2
     estimate = wb.estimate("gemma-3-1b", "t4", context=8192)
     assert estimate.cache_bytes == (cells + 22 * 512) * 1024  # llama.cpp adds a batch of 512 cells to each window
-    assert estimate.steps.size_of([(1, 8191, 1)]).cells == pytest.approx(cells / 26)
+    assert estimate.steps.size_of([(1, 8191, 1)]).cache_bytes == cells * 1024
 
 
 def test_a_simulation_has_no_more_cells_for_one_long_request():

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from workbench.cache.cells import MAX_SEQS
 from workbench.cli.estimate import chosen_device
 from workbench.cli.load_finding import rate_text, rates_finding, search_finding
 from workbench.cli.options import print_table
 from workbench.cost.calibration import calibrate
 from workbench.cost.devices import find_device
 from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
-from workbench.cost.simulator import checked_cells, simulate
+from workbench.cost.simulator import checked_cells, max_sequences, simulate
 from workbench.engine.engine import Engine
 from workbench.engine.model_runner import LongContextWarning
 from workbench.errors import WorkbenchError, real_number, whole_number
@@ -88,6 +89,11 @@ def _targets(arguments: Namespace) -> Targets:
     return Targets(**(limits or {"ttft": 1.0, "tpot": 0.1}), share=share)
 
 
+def _announce_state_limit(sequences: int) -> None:
+    if sequences < MAX_SEQS:
+        announce(f"The memory for recurrent states lets at most {sequences:,} requests run at once.")
+
+
 def _engine(arguments: Namespace, workload: Workload) -> Engine:
     if find_device(arguments.device):
         raise WorkbenchError(
@@ -104,7 +110,9 @@ def _engine(arguments: Namespace, workload: Workload) -> Engine:
     settings = {"threads": arguments.threads, "device": arguments.device, "kv_type": arguments.kv_type}
     with warnings.catch_warnings(action="ignore", category=LongContextWarning):
         # The longest request, and not the pool that all requests share, chooses Phi's RoPE factors.
-        return Engine(model, arguments.backend, cells, max_model_len=workload.longest + 1, **settings)
+        engine = Engine(model, arguments.backend, cells, max_model_len=workload.longest + 1, **settings)
+    _announce_state_limit(engine.cache.max_sequences)
+    return engine
 
 
 def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
@@ -121,6 +129,7 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
         kv_type = arguments.kv_type or DEFAULT_KV_TYPE
         steps = estimate(arguments.model, device, arguments.type, kv_type=kv_type, context=workload.longest).steps
         options["cells"] = checked_cells(steps, workload, arguments.context)  # the same in every test of a search
+        _announce_state_limit(max_sequences(steps, options["cells"]))
     elif arguments.simulate is None:
         return partial(serve, _engine(arguments, workload), **options), ""
     else:

@@ -20,6 +20,7 @@ from workbench.measure.fill import fill
 from workbench.measure.machine import LoadWatch
 from workbench.model.formats import Format
 from workbench.model.model import Model
+from workbench.model.ngrams import NGrams
 from workbench.model.tensors import zeros
 
 DEFAULT_SECONDS = 15.0
@@ -47,6 +48,12 @@ STEPS: list[list[Share]] = [
     [(1, SHALLOW, 1)] * 20,
     [(1, SHALLOW, 1)] * 4 + [(44, MIDDLE, 0)],
 ]
+# The fields of a config that `_hollow` shrinks: to one block of weights, and to 1.
+SHRUNK_SIZES = (
+    *("width", "ffn_width", "shared_ffn_width", "head_size", "global_head_size"),
+    *("layer_input_width", "stream_rank", "indexer_size"),
+)
+SHRUNK_COUNTS = ("heads", "kv_heads", "global_kv_heads", "delta_key_heads", "indexer_heads")
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Fit(StepModel):
 
     def __repr__(self) -> str:
         rates = self.rates
+        cached = "K, V and recurrent states" if self.config.recurrent_layers else "K and V"
         doubt = " Other programs took CPU time meanwhile." if self.disturbed else ""
         return (
             f"A step of {self.name}, fitted to {len(self.timed)} timed ones:\n"
@@ -68,7 +76,7 @@ class Fit(StepModel):
             f"  weights     {rates.bandwidth / 1e9:,.1f} GB/s\n"
             f"  arithmetic  {rates.flop_rate / 1e9:,.0f} GFLOP/s; "
             f"it overlaps with reading the weights by {1 - rates.exposed:.0%}\n"
-            f"  attention   {rates.cache_bandwidth / 1e9:,.1f} GB/s of K and V, and "
+            f"  attention   {rates.cache_bandwidth / 1e9:,.1f} GB/s of {cached}, and "
             f"{rates.attention_rate / 1e9:,.0f} GFLOP/s\n"
             f"Each step, left out in turn, was missed by {self.error:.0%} in the median.{doubt}"
         )
@@ -108,8 +116,10 @@ def step_timers(engine: Engine, steps: Sequence[Sequence[Share]]) -> list[Callab
         keys = [(depth, depths[:place].count(depth)) for place, depth in enumerate(depths)]
         owners.append([numbers.setdefault(key, len(numbers) + 1) for key in keys])
     cells = sum(depth for depth, _ in numbers) + max(sum(rows for rows, _, _ in shares) for shares in steps)
+    # Each sequence keeps its recurrent state, and a step writes one more for each of its own. None is ever recomputed.
+    states = 1 + len(numbers) + max(map(len, steps))
     with warnings.catch_warnings(action="ignore", category=LongContextWarning):
-        own = engine.resized(cells + 1)
+        own = engine.resized(cells + 1, state_slots=states, checkpoint_every=0)
     own.decode(0)  # the one token that is really computed. All sequences start with it.
     for (depth, _), seq in numbers.items():
         if depth:
@@ -119,7 +129,7 @@ def step_timers(engine: Engine, steps: Sequence[Sequence[Share]]) -> list[Callab
 
 
 def _steps_for(engine: Engine, seconds: float) -> list[list[Share]]:
-    """STEPS, made smaller for a slow engine, a short time or a model with a short context."""
+    """STEPS, made smaller for a slow engine, a short time, a short context or room for few sequences."""
     (timer,) = step_timers(engine, [[(16, 0, 1)]])
     row_seconds = min(timer(), timer()) / 16
     rows = sum(rows for shares in STEPS for rows, _, _ in shares)
@@ -128,7 +138,7 @@ def _steps_for(engine: Engine, seconds: float) -> list[list[Share]]:
     return [
         [
             (rows if rows < 16 else round(16 + (rows - 16) * scale), min(depth, deepest), wanted)
-            for rows, depth, wanted in shares
+            for rows, depth, wanted in shares[-engine.cache.max_sequences :]
         ]
         for shares in STEPS
     ]
@@ -138,8 +148,16 @@ def _hollow(model: Model) -> Model:
     """The same layers and kernels, with next to nothing in them. So a step of it is all fixed cost."""
     kinds = {name: tensor.kind for name, tensor in model.tensors.items()}
     size = max(64, *(Format(kind).block for kind in kinds.values()))
-    sizes: dict[str, Any] = dict.fromkeys(("width", "ffn_width", "head_size"), size)
-    config = replace(model.config, **sizes, heads=1, kv_heads=1, vocab_size=64, context=64, ngram_size=0, unrotated=0)
+    full = model.config
+    sizes: dict[str, Any] = {name: size for name in SHRUNK_SIZES if getattr(full, name)}
+    sizes |= {name: 1 for name in SHRUNK_COUNTS if getattr(full, name)}
+    if full.delta_head_size:  # a head's state is its size squared, so the heads are many and small
+        sizes |= {"delta_head_size": 16, "delta_value_heads": size // 16}
+    if full.ngram_sizes:
+        sizes |= NGrams.from_primes(full.ngram_size, full.ngram_heads, 2, 64).as_fields()
+    else:
+        sizes["ngram_size"] = 0
+    config = replace(full, **sizes, ffn_widths=(), vocab_size=64, context=64, unrotated=0)
     tensors = {name: zeros(name, shape, kinds[name]) for name, shape in config.tensor_shapes().items()}
     return Model(model.name, model.path, [], config, tensors, model.tokenizer)
 
@@ -198,6 +216,7 @@ def calibrate(engine: Engine, seconds: float = DEFAULT_SECONDS) -> Fit:
             engine.kv_type,
             unfitted,
             cells=engine.context,
+            max_sequences=engine.cache.max_sequences,
             timed=timed,
             disturbed=watch.disturbed(),
         )

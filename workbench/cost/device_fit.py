@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from workbench.cost.devices import Efficiency, devices, table
 from workbench.cost.fitting import fit
-from workbench.cost.step_model import StepModel, StepSize, prompt_steps
+from workbench.cost.step_model import Rates, StepModel, StepSize, prompt_steps
 from workbench.cost.work import Cost
-from workbench.model.config import Config
 from workbench.sources.outline import outline
 
 GUESS = Efficiency(5e-5, 2e6, 0.8, 0.5, 0.5, 300, 0.5, 0.5, 0.3)
@@ -16,9 +16,10 @@ MOST = Efficiency(1, 1e9, 1, 1, 2, 1e5, 1, 1, 1)  # 8-bit arithmetic can have tw
 
 
 @functools.cache
-def _model(name: str, weight_type: str) -> tuple[Config, Cost]:
+def _model(name: str, weight_type: str) -> StepModel:
+    """Its rates are placeholders, which each prediction replaces."""
     found = outline(name, weight_type)
-    return found.config, Cost.of_outline(found)
+    return StepModel(name, found.config, Cost.of_outline(found), "f16", Rates(0, 0, 1, 1, 1, 1, 1))
 
 
 class Published(NamedTuple):
@@ -31,9 +32,10 @@ class Published(NamedTuple):
     @classmethod
     def of(cls, line: dict[str, str]) -> "Published":
         tokens, depth, sequences, batch = (int(line[name]) for name in ("tokens", "depth", "sequences", "batch_size"))
+        size_of = _model(line["model"], line["weight_type"]).size_of
         if line["phase"] == "prefill":
-            return cls(line, [StepSize.of([share]) for share in prompt_steps(tokens, batch, depth)], tokens)
-        return cls(line, [StepSize.of([(1, depth + tokens // 2, 1)] * sequences)], sequences)  # the middle step
+            return cls(line, [size_of([share]) for share in prompt_steps(tokens, batch, depth)], tokens)
+        return cls(line, [size_of([(1, depth + tokens // 2, 1)] * sequences)], sequences)  # the middle step
 
     @property
     def kind(self) -> str:
@@ -44,9 +46,9 @@ class Published(NamedTuple):
         return self.tokens / float(self.line["tok_s"])
 
     def predicted_seconds(self, efficiency: Efficiency) -> float:
-        config, cost = _model(self.line["model"], self.line["weight_type"])
-        rates = efficiency.rates(devices()[self.line["device"]], config.layers, self.line["weight_type"])
-        model = StepModel("", config, cost, "f16", rates)
+        model = _model(self.line["model"], self.line["weight_type"])
+        rates = efficiency.rates(devices()[self.line["device"]], model.config.layers, self.line["weight_type"])
+        model = replace(model, rates=rates)
         return sum(sum(model.parts_of(step)) for step in self.steps)
 
 

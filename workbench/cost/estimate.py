@@ -22,6 +22,7 @@ from workbench.sources.outline import outline
 LIMITS = {"fixed": "the fixed cost of a step", "weights": "memory bandwidth"}  # the other parts keep their names
 SEQUENCES_DOUBT = "Several requests at once are less certain: one device of each kind was published so, with up to 32."
 CELL_PADDING = 256  # llama.cpp rounds the cells of a window's cache up to a multiple of it
+LAYER_TABLE = "per_layer_token_embd.weight"  # Gemma 4's embeddings for each layer, or qwen4exp's for n-grams
 MOST_CONTEXT = 100_000_000
 MOST_CONCURRENCY = 100_000
 
@@ -47,8 +48,10 @@ def held_out_errors(kind: str | None = None) -> dict[str, Error]:
     return found
 
 
-def _limit(parts: Parts) -> str:
+def _limit(parts: Parts, config: Config) -> str:
     name = Parts._fields[parts.index(max(parts))]
+    if name == "attention" and config.recurrent_layers:
+        return "attention and recurrent states"
     return LIMITS.get(name, name)
 
 
@@ -77,11 +80,13 @@ class Estimate:
     prefill: Parts  # of one prompt
     decode: Parts  # of one step
     steps: StepModel
+    state_bytes: int = 0  # of a hybrid: one recurrent state for each request
+    table_bytes: int = 0  # the part of `weight_bytes` that is Gemma 4's or qwen4exp's large table of embeddings
     origin = "estimated"
 
     @property
     def memory_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.working_bytes
+        return self.weight_bytes + self.cache_bytes + self.state_bytes + self.working_bytes
 
     @property
     def fits(self) -> bool:
@@ -98,26 +103,42 @@ class Estimate:
     @property
     def limits(self) -> dict[str, str]:
         """For "prefill" and "decode", what takes most of the time."""
-        return {"prefill": _limit(self.prefill), "decode": _limit(self.decode)}
+        config = self.steps.config
+        return {"prefill": _limit(self.prefill, config), "decode": _limit(self.decode, config)}
 
     @property
     def errors(self) -> dict[str, Error]:
         return held_out_errors(self.device.kind)
 
     @property
-    def _doubt(self) -> str:
+    def _doubts(self) -> list[str]:
         config = self.steps.config
+        doubts = []
         if config.experts:
-            counts = f"{config.active_weights / 1e9:.1f}B of {config.total_weights / 1e9:.1f}B weights are active"
-            return f"{counts}. The fit has seen no mixture, and routing takes time that it does not know."
-        return "The fit has seen no model with windows by layer." if config.global_layers else ""
+            table = math.prod(config.tensor_shapes().get(LAYER_TABLE, [0]))
+            active = config.active_weights - table
+            unit, letter = (1e9, "B") if active >= 1e8 else (1e6, "M")
+            counts = f"{active / unit:.1f}{letter} of {config.total_weights / unit:.1f}{letter} weights are active"
+            doubts.append(f"{counts}. The fit has seen no mixture, and routing takes time that it does not know.")
+        if config.global_layers:
+            doubts.append("The fit has seen no model with windows by layer.")
+        if config.recurrent_layers:
+            doubts.append("The fit has seen no recurrent layer. It gives them attention's speed, which may be too high.")
+        if config.sparse_budget:
+            doubts.append("Sparse attention is taken to read only its chosen blocks. llama.cpp may take longer.")
+        return doubts + [SEQUENCES_DOUBT] * (self.concurrency > 1)
 
     def __repr__(self) -> str:
         room = (
             f"the {_size_text(self.device.usable_bytes)} that are usable of the device's {self.device.memory_gb:g} GiB"
         )
         spare = max(0, self.device.usable_bytes - self.weight_bytes - self.working_bytes)
-        most = spare * self.concurrency // self.cache_bytes
+        most = spare * self.concurrency // (self.cache_bytes + self.state_bytes)
+        states = f"{_size_text(self.state_bytes)} of recurrent states, " * bool(self.state_bytes)
+        table = (
+            f"        {_size_text(self.table_bytes)} of those weights are a table that is only looked up, "
+            "and that could stay off the device\n"
+        ) * bool(self.table_bytes)
         verdict = f"fits in {room}" if self.fits else f"DOES NOT FIT in {room}, so the times below cannot be had"
         prefill, decode = self.errors.values()
         return (
@@ -125,7 +146,7 @@ class Estimate:
             f"{self.concurrency:,} at once, {self.context:,} tokens each, {self.steps.kv_type} cache\n"
             f"Memory  {_size_text(self.memory_bytes)}: {verdict}\n"
             f"        {_size_text(self.weight_bytes)} of weights, {_size_text(self.cache_bytes)} of cache, "
-            f"{_size_text(self.working_bytes)} to work in; room for {most:,} such requests\n"
+            f"{states}{_size_text(self.working_bytes)} to work in; room for {most:,} such requests\n{table}"
             f"TTFT    {_time_text(self.ttft)} for {self.prompt_tokens:,} tokens, without queueing; "
             f"bound by {self.limits['prefill']}\n"
             f"TPOT    {_time_text(self.tpot)}, or {self.concurrency / self.tpot:,.1f} tok/s in all; "
@@ -133,22 +154,26 @@ class Estimate:
             "Error   Fitted to llama.cpp's published speeds. On devices of this kind and models left out of the fit,\n"
             f"        the median error was {prefill.median:.0%} in prefill and {decode.median:.0%} in decode; "
             f"one in ten exceeded {prefill.p90:.0%} and {decode.p90:.0%}."
-            + (f"\n        {self._doubt}" if self._doubt else "")
-            + (f"\n        {SEQUENCES_DOUBT}" if self.concurrency > 1 else "")
+            + "".join(f"\n        {doubt}" for doubt in self._doubts)
         )
 
 
 def _working_bytes(config: Config, rows: int) -> int:
     """Roughly: float32 activations and logits for one step's rows, as llama.cpp reserves them."""
-    return 4 * rows * (2 * config.width + max(config.vocab_size, 3 * config.ffn_width * max(1, config.experts_used)))
+    carried = 2 * config.width * max(1, config.streams) + config.layers * config.layer_input_width
+    inner = max([config.ffn_width * max(1, config.experts_used) + config.shared_ffn_width, *config.ffn_widths])
+    return 4 * rows * (carried + max(config.vocab_size, 3 * inner))
 
 
 def _request_cache_bytes(config: Config, context: int, kv_type: str) -> int:
     """As llama.cpp sizes the cache. Beside global layers, a local one holds only its window and a step's rows."""
-    local_layers = config.layers - len(config.global_layers) if config.global_layers else 0
     local_cells = min(context, CELL_PADDING * math.ceil((config.window + DEFAULT_BATCH_SIZE) / CELL_PADDING))
-    cells = local_layers * local_cells + (config.layers - local_layers) * context
-    return cells * config.kv_bytes_per_token(kv_type) // config.layers
+    return sum(
+        (local_cells if config.global_layers and layer not in config.global_layers else context)
+        * (group.slot_bytes(kv_type) // len(group.layers))
+        for group in config.groups
+        for layer in group.layers
+    )
 
 
 def estimate(
@@ -177,9 +202,11 @@ def estimate(
             f"The context exceeds the {config.context:,} tokens that {found.name} was made for.", stacklevel=2
         )
 
-    weight_bytes = sum(found.sizes().values())
+    sizes = found.sizes()
+    weight_bytes = sum(sizes.values())
     working_bytes = _working_bytes(config, max(DEFAULT_BATCH_SIZE, concurrency))
-    # These cells hold every layer. The simulator adds what sliding windows save, which depends on its workload.
+    # These cells hold every layer, and fill all the memory that is left. The simulator adds what sliding windows save,
+    # and takes off what recurrent states need, since both depend on its workload.
     cells = max(0, hardware.usable_bytes - weight_bytes - working_bytes) // config.kv_bytes_per_token(kv_type)
     rates = efficiency(hardware.kind).rates(hardware, config.layers, found.weight_type)
     name = f"{found.name} in {found.weight_type} on {hardware.title}"
@@ -202,4 +229,6 @@ def estimate(
         prefill=Parts(*prefill.tolist()),
         decode=steps.parts(1, context - 1, concurrency),
         steps=steps,
+        state_bytes=concurrency * config.state_bytes,
+        table_bytes=sizes.get(LAYER_TABLE, 0),
     )

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench.cache.cells import MAX_SEQS
+from workbench.cache.states import SLOTS_PER_SEQUENCE
 from workbench.cost.calibration import Fit
 from workbench.cost.counting_cache import CountingCache
 from workbench.cost.estimate import Estimate
@@ -39,7 +41,7 @@ class VirtualEngine(Executor):
         self, steps: StepModel, cells: int, receives: bool = False, arrivals: Sequence[float] | None = None
     ) -> None:
         self._arrivals = None if arrivals is None else [*arrivals, math.inf]
-        self.cache = CountingCache(cells)
+        self.cache = CountingCache(cells, steps.max_sequences)
         self.context = cells
         self.vocab_size = steps.config.vocab_size
         self._steps = steps
@@ -127,8 +129,8 @@ def _decoded_elsewhere(
     preempt: bool,
     admission: Admission | None,
 ) -> list[Served]:
-    """After its first token, a request's K and V cross the link, and it joins a machine that only decodes."""
-    transfers = steps.cache_bytes([call.prompt_tokens for call in workload.calls]) / link
+    """After its first token, a request's K, V and recurrent state cross the link to a machine that only decodes."""
+    transfers = (steps.kv_bytes([call.prompt_tokens for call in workload.calls]) + steps.config.state_bytes) / link
     handed = sorted(
         (float(first.token_times[0] + transfers[place]), place, call)
         for place, (call, first) in enumerate(zip(workload.calls, firsts, strict=True))
@@ -151,28 +153,52 @@ def _decoded_elsewhere(
     return whole
 
 
+def _sequence_state_bytes(steps: StepModel) -> int:
+    """Return the memory that our engine sets aside for the recurrent states of each request that is under way."""
+    return SLOTS_PER_SEQUENCE * steps.config.state_bytes
+
+
 def _cells_for(steps: StepModel, lengths: Sequence[int]) -> int | None:
     """Return the cells that one machine has for requests of these lengths.
 
     A fit has its engine's cells. A device has as many as fit in its memory, and a sliding-window layer keeps only the
     end of each sequence. So the longer the requests are, the less their mean token takes, and the more cells fit.
+    A hybrid's memory first goes to the states of as many such requests as it could hold whole.
     """
-    if isinstance(steps, Fit) or not steps.cells or not any(steps.config.windows):
+    if isinstance(steps, Fit) or not steps.cells:
         return steps.cells
-    return int(steps.cells * (sum(lengths) * steps.cell_bytes / steps.cache_bytes(lengths).sum()))
+    if states := _sequence_state_bytes(steps):
+        memory = steps.cells * steps.cell_bytes
+        sequences = min(max(1, int(memory / (states + steps.kv_bytes(lengths).mean()))), MAX_SEQS)
+        return (memory - sequences * states) // steps.cell_bytes
+    return int(steps.cells * (sum(lengths) * steps.cell_bytes / steps.kv_bytes(lengths).sum()))
+
+
+def _most_cells(steps: StepModel, workload: Workload) -> float:
+    """Return the cells that a device holds in the best case: with the longest requests, or beside one's states."""
+    if isinstance(steps, Fit) or steps.cells is None:  # another engine could have more
+        return math.inf
+    if states := _sequence_state_bytes(steps):
+        return (steps.cells * steps.cell_bytes - states) // steps.cell_bytes
+    return _cells_for(steps, [max(steps.config.context, workload.longest + 1)]) or 0
+
+
+def max_sequences(steps: StepModel, cells: int) -> int:
+    """Return how many requests one machine runs at once. A device gives a hybrid's states what the cells leave."""
+    if isinstance(steps, Fit) or steps.cells is None or not (states := _sequence_state_bytes(steps)):
+        return steps.max_sequences
+    return min((steps.cells - cells) * steps.cell_bytes // states, MAX_SEQS)
 
 
 def checked_cells(steps: StepModel, workload: Workload, cells: int | None) -> int:
     """Return `cells` or its default, or refuse a simulation that does not fit."""
-    if steps.cells == 0:
+    check_workload(workload)
+    if (most := _most_cells(steps, workload)) < 1:
         raise WorkbenchError(
             f"There is no room for a cache with {steps.name}. Take a device with more memory, or smaller weights."
         )
-    check_workload(workload)
     if cells is None:
         cells = _cells_for(steps, [call.prompt_tokens + call.answer_tokens for call in workload.calls])
-    in_best_case = _cells_for(steps, [max(steps.config.context, workload.longest + 1)])
-    most = math.inf if isinstance(steps, Fit) else in_best_case or math.inf  # another engine could have more
     cells = whole_number(f"With {steps.name}, cells", cells, 1, most)
     check_workload(workload, cells)
     return cells
@@ -202,6 +228,7 @@ def simulate(
         raise WorkbenchError(f"simulate takes what wb.calibrate or wb.estimate returns, not {steps!r:.40}.")
     budget = model.budget if budget is None else budget
     cells = checked_cells(model, workload, cells)
+    model = replace(model, max_sequences=max_sequences(model, cells))
     whole_number("decode_machines", decode_machines, 0, whole_number("machines", machines, 1) - 1)
     bytes_a_second = GIGA * real_number("link", link, 1e-9)
     options: dict[str, Any] = {

@@ -1,7 +1,6 @@
 """A model of one step's time. `calibrate` fits its rates to an engine, and `estimate` takes them from a device."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.cache.windows import SLACK
-from workbench.cost.work import Cost
+from workbench.cache.cells import MAX_SEQS
+from workbench.cache.windows import SLACK, gives_slots_away
+from workbench.cost.scans import Scan, scans
+from workbench.cost.work import Cost, Work, recurrence_work
 from workbench.errors import WorkbenchError, whole_number
 from workbench.model.config import Config
 from workbench.serving.scheduler import DEFAULT_BUDGET
@@ -25,23 +26,8 @@ class StepSize(NamedTuple):
     sequences: int
     rows: int
     logit_rows: int
-    cells: float  # that attention reads, in the mean layer
-    scores: float  # pairs of a row and a cell that it sees, likewise
-
-    @classmethod
-    def of(cls, shares: Iterable[Share], window: int = 0) -> "StepSize":
-        sequences = all_rows = logit_rows = cells = scores = 0
-        for rows, depth, wanted in shares:
-            sequences += 1
-            all_rows += rows
-            logit_rows += wanted
-            cells += depth + rows
-            scores += rows * depth + rows * (rows + 1) // 2
-            if window and (last := depth + rows - window) > 0:  # the last row has so many cells outside its window
-                first = max(0, last - rows + 1)
-                cells -= first
-                scores -= (first + last) * (last - first + 1) // 2
-        return cls(sequences, all_rows, logit_rows, cells, scores)
+    cache_bytes: float  # of K and V that attention reads, and of recurrent states that are read and written
+    attention_flops: float  # on both of those
 
 
 class Rates(NamedTuple):
@@ -52,7 +38,7 @@ class Rates(NamedTuple):
     bandwidth: float  # bytes of weights a second
     flop_rate: float  # of the matrices
     exposed: float  # the share of the shorter of those two that does not hide behind the longer
-    cache_bandwidth: float  # bytes of K and V a second
+    cache_bandwidth: float  # bytes of K and V, or of recurrent states, a second
     attention_rate: float  # FLOPs a second
 
 
@@ -62,7 +48,7 @@ class Parts(NamedTuple):
     fixed: float
     weights: float
     arithmetic: float
-    attention: float
+    attention: float  # with what stands in its place in a hybrid: the work on the recurrent states
 
 
 @dataclass(frozen=True)
@@ -77,41 +63,47 @@ class StepModel:
     error: float = math.nan
     cells: int | None = None  # that the engine has, or that fit on the device if every layer keeps every token
     budget: int = DEFAULT_BUDGET  # the token budget that a simulation has by default
+    max_sequences: int = MAX_SEQS  # that the engine can have under way at once
 
     @cached_property
     def cell_bytes(self) -> int:
         return self.config.kv_bytes_per_token(self.kv_type)
 
     @cached_property
-    def score_flops(self) -> int:
-        """In all layers and heads: a query times a key, and a weight times a value."""
-        return 4 * self.config.layers * self.config.heads * self.config.head_size
+    def _scans(self) -> list[Scan]:
+        return scans(self.config, self.kv_type)
 
     @cached_property
-    def _layers_by_window(self) -> dict[int, int]:
-        return Counter(self.config.windows)
+    def _recurrence(self) -> Work:
+        """The bytes of one sequence, and the FLOPs of one row."""
+        return recurrence_work(self.config, 1)
 
-    def cache_bytes(self, lengths: Sequence[int]) -> NDArray[np.float64]:
+    def kv_bytes(self, lengths: Sequence[int]) -> NDArray[np.float64]:
         """Return the bytes of K and V that our engine keeps for a sequence of each of these lengths."""
-        kept = sum(
-            layers * np.minimum(lengths, window + SLACK if window else math.inf)
-            for window, layers in self._layers_by_window.items()
-        )
-        return np.multiply(kept, self.cell_bytes) / self.config.layers
+        kept = np.zeros(len(lengths))
+        for group in self.config.groups:
+            most = group.window + SLACK if gives_slots_away(self.config, group) else math.inf
+            kept += np.minimum(lengths, most) * group.slot_bytes(self.kv_type)
+        return kept
 
     def size_of(self, shares: Sequence[Share]) -> StepSize:
-        cells = scores = 0.0
-        for window, layers in self._layers_by_window.items():
-            size = StepSize.of(shares, window)
-            cells += size.cells * layers / self.config.layers
-            scores += size.scores * layers / self.config.layers
-        return StepSize(size.sequences, size.rows, size.logit_rows, cells, scores)
+        all_rows = logit_rows = cache_bytes = flops = 0
+        for rows, depth, wanted in shares:
+            all_rows += rows
+            logit_rows += wanted
+            for scan in self._scans:
+                own_bytes, own_flops = scan.work(rows, depth, wanted)
+                cache_bytes += own_bytes
+                flops += own_flops
+        state_bytes = len(shares) * self._recurrence.bytes
+        state_flops = all_rows * self._recurrence.flops
+        return StepSize(len(shares), all_rows, logit_rows, cache_bytes + state_bytes, flops + state_flops)
 
     def parts_of(self, size: StepSize) -> Parts:
         cost = self.cost
         rates = self.rates
         fixed = rates.fixed + size.sequences * rates.per_sequence
-        weight_bytes = cost.layer_bytes_for(size.rows) + (cost.output_bytes if size.logit_rows else 0)
+        weight_bytes = cost.layer_bytes_for(size.rows) + cost.output_bytes_for(size.logit_rows)
         flops = 2 * (size.rows * cost.layer_weights + size.logit_rows * cost.output_weights)
         reading = weight_bytes / rates.bandwidth
         computing = flops / rates.flop_rate
@@ -119,9 +111,8 @@ class StepModel:
             computing *= rates.exposed
         else:
             reading *= rates.exposed
-        cache = size.cells * self.cell_bytes / rates.cache_bandwidth
-        scores = size.scores * self.score_flops / rates.attention_rate
-        return Parts(fixed, reading, computing, cache + scores)
+        attention = size.cache_bytes / rates.cache_bandwidth + size.attention_flops / rates.attention_rate
+        return Parts(fixed, reading, computing, attention)
 
     def seconds_of(self, shares: Iterable[Share]) -> float:
         """Any step: a (rows, depth, rows that get logits) for each of its sequences."""
@@ -130,13 +121,14 @@ class StepModel:
     def decode_seconds(self, depths: Sequence[int], steps: int) -> NDArray[np.float64]:
         """The seconds of each of several decode steps in a row, by sequences that start at these depths."""
         lengths = np.add.outer(np.arange(1, steps + 1), depths)
-        cells = sum(
-            (np.minimum(lengths, window) if window else lengths).sum(axis=1) * layers / self.config.layers
-            for window, layers in self._layers_by_window.items()
-        )
         count = len(depths)
-        without_attention = sum(self.parts_of(StepSize(count, count, count, 0, 0)))
-        return without_attention + np.multiply(cells, self.parts_of(StepSize(count, count, count, 1, 1)).attention)
+        state = self._recurrence
+        without_scans = sum(self.parts_of(StepSize(count, count, count, count * state.bytes, count * state.flops)))
+        seconds = np.full(steps, without_scans)
+        for scan in self._scans:
+            entry_seconds = self.parts_of(StepSize(1, 1, 1, scan.entry_bytes, scan.entry_flops)).attention
+            seconds += scan.seen(lengths).sum(axis=1) * (scan.layers * entry_seconds)
+        return seconds
 
     def parts(self, rows: int = 1, depth: int = 0, sequences: int = 1) -> Parts:
         """Each sequence has so many rows after `depth` tokens, and logits for its last."""
