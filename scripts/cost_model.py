@@ -51,6 +51,7 @@ def main() -> None:
     sizes = np.abs(errors)
     print(f"{len(steps)} steps: median error {np.median(sizes):.1%}, worst {sizes.max():.0%};", end=" ")
     print(f"{np.sum(sizes <= 0.25)} within 25%.")
+    print(f"Fitted ÷ measured is {1 + np.median(errors):.2f} in the median. A drift in the machine's speed moves that.")
 
 
 if __name__ == "__main__":

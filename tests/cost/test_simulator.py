@@ -1,14 +1,18 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests.conftest import ODD
+from tests.tiny_models import tiny_model
 from workbench import lab
 from workbench.cache.cells import Cells
 from workbench.cache.windows import SLACK
+from workbench.cost.calibration import Fit
 from workbench.cost.counting_cache import CountingCache
+from workbench.cost.simulator import max_sequences
 from workbench.cost.step_model import Rates, StepModel
 from workbench.traffic.workloads import Call
 
@@ -59,8 +63,8 @@ def two_newest(waiting):
 def real_and_simulated(model, monkeypatch, workload, **options):
     """The real engine gets a clock that each of its steps moves on by the cost model's time."""
     rates = Rates(1e-3, 1e-4, 1e9, 1e9, 0.5, 1e8, 1e9)
-    steps = StepModel("", model.config, lab.Cost.of(model), "f16", rates, cells=70)
-    engine = wb.Engine(model, context=70)
+    engine = wb.Engine(model, context=70, state_slots=6)
+    steps = Fit("", model.config, lab.Cost.of(model), "f16", rates, cells=70, max_sequences=engine.cache.max_sequences)
     real_prepare = engine.prepare
     durations = []
 
@@ -96,6 +100,41 @@ def test_it_is_the_real_engine_with_another_clock(model, monkeypatch, policy, sh
     real, simulated = real_and_simulated(model, monkeypatch, BURSTS, **options)
     assert_same_times(real, simulated)
     assert (real.preemptions > 0) == (preempt and policy != "one-at-a-time")
+
+
+@pytest.mark.parametrize("preempt", [False, True])
+@pytest.mark.parametrize("name", ["qwen35", "qwen4exp"])
+def test_a_hybrids_requests_wait_for_states_as_in_the_real_engine(name, preempt, monkeypatch):
+    workload = lab.Workload.random(12, 300, 6, 5)
+    real, simulated = real_and_simulated(tiny_model(name), monkeypatch, workload, preempt=preempt)
+    assert_same_times(real, simulated)
+    spans = [(request.token_times[0], request.token_times[-1]) for request in real.requests]
+    assert max(sum(first <= start <= last for first, last in spans) for start, _ in spans) == 2
+
+
+def test_a_device_divides_its_memory_between_a_hybrids_cells_and_states():
+    found = wb.estimate("qwen3.5-0.8b", wb.Device(4, 300, 30), "q4_k_m")
+    steps = found.steps
+    spare = found.device.usable_bytes - found.weight_bytes - found.working_bytes
+    states = 3 * steps.config.state_bytes
+    for length in (100, 20_000):
+        cells = lab.simulate(found, lab.Workload([Call(0, length - 2, 2)])).conditions["cells"]
+        sequences = max_sequences(steps, cells)
+        assert sequences == spare // (states + length * steps.cell_bytes)
+        assert 0 <= spare - cells * steps.cell_bytes - sequences * states < 2 * steps.cell_bytes
+    crowd = lab.Workload([Call(0, 4, 3)] * 2)
+    first, second = lab.simulate(found, crowd, cells=steps.cells - states // steps.cell_bytes - 1).requests
+    assert first.token_times[-1] < second.token_times[0]  # these cells leave room for one request's states
+    with pytest.raises(wb.WorkbenchError, match="cells must be"):
+        lab.simulate(found, crowd, cells=steps.cells)
+
+
+def test_a_hybrids_state_crosses_the_link(simple):
+    config = tiny_model("lfm2").config
+    steps = replace(simple, config=config)
+    link = (4 * steps.cell_bytes + config.state_bytes) / 7 / 1e9  # 7 s for the request
+    report = lab.simulate(steps, lab.Workload([Call(0, 4, 2)]), machines=2, decode_machines=1, link=link)
+    assert times(report) == [[14, 32]]
 
 
 @pytest.mark.parametrize("preempt", [False, True])

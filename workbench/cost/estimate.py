@@ -123,7 +123,9 @@ class Estimate:
         if config.global_layers:
             doubts.append("The fit has seen no model with windows by layer.")
         if config.recurrent_layers:
-            doubts.append("The fit has seen no recurrent layer. It gives them attention's speed, which may be too high.")
+            doubts.append(
+                "The fit has seen no recurrent layer. It gives them attention's speed, which may be too high."
+            )
         if config.sparse_budget:
             doubts.append("Sparse attention is taken to read only its chosen blocks. llama.cpp may take longer.")
         return doubts + [SEQUENCES_DOUBT] * (self.concurrency > 1)

@@ -11,6 +11,7 @@ from workbench.cache.views import SequenceView
 from workbench.engine.step import Step
 from workbench.errors import whole_number
 from workbench.lab.drawing.ideas import cells, heads, rope, routing, schedule, tiles, transformer
+from workbench.lab.drawing.layer_memory import layer_memories, memory_growth
 from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, MOST_BARS, ORANGE, SKY, canvas, colour, first_of, styled
 
 __all__ = [
@@ -21,7 +22,9 @@ __all__ = [
     "depths",
     "heads",
     "launches",
+    "layer_memories",
     "matrices",
+    "memory_growth",
     "padding",
     "request_time",
     "rope",
