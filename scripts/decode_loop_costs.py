@@ -6,6 +6,7 @@ Each option's generation takes turns, step by step, with a plain greedy one at t
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,7 +47,8 @@ def step_ratio(engine: wb.Engine, options: dict[str, Any]) -> float:
 def stream_ratios(rounds: int) -> Iterator[float]:
     """On a tiny model with a short window, where the scheduler's own work is most of a step."""
     model = wb.load("synth:tiny", "f32").with_window(64)
-    engine = wb.Engine(model, context=STREAMED_TOKENS + 3, threads=1)
+    with warnings.catch_warnings(action="ignore"):  # about the length, which does not matter to random weights
+        engine = wb.Engine(model, context=STREAMED_TOKENS + 3, threads=1)
     for _ in range(rounds):
         seconds = []
         for finish in (wb.Scheduler.run, lambda scheduler: list(scheduler.stream())):

@@ -17,6 +17,7 @@ import workbench as wb
 from workbench.results.format import write_json
 from workbench.results.tables import write_rows
 from workbench.sources.synth import write_random_model
+from workbench.tokenizer.detokenizer import Detokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests/stored"
@@ -33,6 +34,14 @@ def random_model(tmp_path_factory, config):
     path = tmp_path_factory.mktemp("models") / "random.gguf"
     write_random_model(config, "random", gguf.GGMLQuantizationType.F32, path)
     return wb.load(path)
+
+
+def streamed(tokenizer, ids):
+    """The pieces of text in which an answer of these tokens would arrive."""
+    detokenizer = Detokenizer(tokenizer)
+    for token in ids:
+        detokenizer.add(token)
+    return detokenizer.pieces
 
 
 def all_logits(engine, ids, seq=0):

@@ -30,7 +30,7 @@ def batch_of(rows, context):
     """Consecutive rows of one sequence, whose slots are scattered."""
     slots = np.random.default_rng(0).permutation(context).astype(np.int32)
     sequence = SequenceView(np.arange(len(rows)), slots[: rows[0]], slots[rows], 0 * rows, 0, None)
-    return Batch(rows, rows, rows, [View.of([sequence])])
+    return Batch(rows, rows, np.arange(len(rows)), [View.of([sequence])])
 
 
 def quantised(x, group):

@@ -12,6 +12,7 @@ import workbench as wb
 from tests.support import ROOT, python, run_cells
 from workbench import lab
 from workbench.backends.torch import backend, inputs, sampling, store
+from workbench.backends.torch.operations import TorchOperations
 from workbench.bench import gpu_agreement, gpu_check, gpu_stages
 from workbench.bench.gpu_stages import LeftOut, Stage
 from workbench.cli import main
@@ -270,18 +271,18 @@ def test_a_planted_fault_passes_the_limit(rehearsal, monkeypatch, name, target, 
     assert len(row_marks(rehearsal, name)) == 2  # eager and padded
 
 
-def one_view(ops, layer, qkv, attend=backend.TorchOperations.attend):
+def one_view(ops, layer, qkv, attend=TorchOperations.attend):
     ops.groups[1:] = ops.groups[:1]
     return attend(ops, layer, qkv)
 
 
-def turned_scores(ops, x, scores, *rest, experts_add=backend.TorchOperations.experts_add):
+def turned_scores(ops, x, scores, *rest, experts_add=TorchOperations.experts_add):
     return experts_add(ops, x, scores.roll(1, 1), *rest)
 
 
 @pytest.mark.parametrize(("attribute", "fault", "rows"), [("attend", one_view, 4), ("experts_add", turned_scores, 2)])
 def test_a_fault_in_one_family_passes_the_limit(rehearsal, monkeypatch, attribute, fault, rows):
-    monkeypatch.setattr(backend.TorchOperations, attribute, fault)
+    monkeypatch.setattr(TorchOperations, attribute, fault)
     assert len(row_marks(rehearsal, "families")) == rows
 
 

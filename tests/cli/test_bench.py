@@ -9,11 +9,12 @@ import pytest
 
 import workbench as wb
 from tests.hf_models import hf_logits
-from tests.support import all_logits, python, tokens
+from tests.support import all_logits, llama_cpp_peer, python, tokens
+from tests.tiny_models import tiny_model
 from workbench.bench import peer_race as bench
 from workbench.bench.hf_model import hf_model
 from workbench.bench.output import formatted, record
-from workbench.bench.peers import Setup
+from workbench.bench.peers import Setup, Timer
 from workbench.bench.worker import Worker
 from workbench.cli import main, parser
 
@@ -195,3 +196,15 @@ def test_an_unknown_flag_is_named_and_not_the_one_that_it_starts_with(capsys, fl
     with pytest.raises(SystemExit):
         main([*TINY, flag, "4"])
     assert flag in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_llama_cpp_comes_back_to_the_same_depth_of_a_hybrid():
+    peer = llama_cpp_peer(oldest="0.3.38")
+    model = tiny_model("qwen35")
+    timer = Timer(Setup("llama.cpp", str(model.path), 64, 1, 16), model)
+    logits = []
+    for depth in (0, 20, 20, 30, 30):
+        timer.seconds(bench.Test(0, 3, depth))
+        logits.append(peer.llama_get_logits(timer._runner.llama.ctx)[: model.config.vocab_size])
+    assert logits[0] != logits[1] == logits[2] != logits[3] == logits[4]

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 import workbench as wb
 from tests.sources.folders import save_llama, sentencepiece_tokenizer
-from tests.support import all_logits, rewrite, tokens
+from tests.support import all_logits, rewrite, streamed, tokens
 from workbench.engine.grammar import Grammar
 from workbench.tokenizer.detokenizer import Detokenizer
 
@@ -72,7 +72,7 @@ def test_the_detokenizer_agrees_with_searching_the_whole_text(model):
     random = np.random.default_rng(0)
     for _ in range(300):
         ids = random.choice(random.integers(517, size=6), 25).tolist()
-        texts = ["".join(model.tokenizer.stream(ids[:count])) for count in range(len(ids) + 1)]
+        texts = ["".join(streamed(model.tokenizer, ids[:count])) for count in range(len(ids) + 1)]
         starts = random.integers(len(texts[-1]) + 1, size=2)
         stop = [texts[-1][start : start + random.integers(1, 6)] + random.choice(["", "!"]) or "?" for start in starts]
         first = next((text for text in texts if any(string in text for string in stop)), texts[-1])

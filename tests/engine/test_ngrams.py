@@ -26,7 +26,7 @@ def asking(tmp_path_factory):
 
 def test_table_rows_by_hand():
     ngrams, end = CONFIG.ngrams, 257
-    assert ngrams.primes.tolist() == [101, 103, 107, 109]
+    assert ngrams.sizes == (101, 103, 107, 109)
     assert ngrams.multipliers[0] == 0xE220A8397B1DCDAF % ((2**63 - 1) // 517) | 1  # SplitMix64's first output
     for previous, counted in [([3, 4], [4, 3]), ([-1, 4], [4, end]), ([3, end], [end, end])]:
         products = [token * int(m) for token, m in zip([516, *counted], ngrams.multipliers, strict=True)]

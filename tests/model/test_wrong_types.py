@@ -43,7 +43,6 @@ HI = [{"role": "user", "content": "Hi"}]
         ("tokenizer.encode('a', special='no')", "special"),
         ("tokenizer.decode([1], special='False')", "special"),
         ("tokenizer.decode(None)", "Token ids"),
-        ("list(tokenizer.stream([-1]))", "token id"),
         ("tokenizer.encode_chat('Hi')", "A chat is a list"),
         ("tokenizer.encode_chat(HI, add_generation_prompt='False')", "add_generation_prompt"),
         ("tokenizer.encode_chat(HI, enable_thinking='no')", "enable_thinking"),

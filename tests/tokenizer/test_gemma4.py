@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import llama_cpp_peer, rewrite
+from tests.support import llama_cpp_peer, rewrite, streamed
 from workbench.engine.grammar import Grammar
 from workbench.tokenizer.metadata import Metadata
 from workbench.tokenizer.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def spelled(tokens):
 def test_pieces_by_hand(tokenizer, text, pieces):
     tokens = tokenizer.encode(text)
     assert spelled(tokens) == ["<bos>", *pieces]
-    assert tokenizer.decode(tokens) == "".join(tokenizer.stream(tokens)) == text
+    assert tokenizer.decode(tokens) == "".join(streamed(tokenizer, tokens)) == text
 
 
 def test_a_turn_or_a_tool_call_ends_generation_and_an_html_tag_does_not(tokenizer):
@@ -61,7 +61,7 @@ def test_a_turn_or_a_tool_call_ends_generation_and_an_html_tag_does_not(tokenize
 
 def test_the_markup_around_reasoning_shows_in_an_answer(tokenizer):
     answer = tokenizer.encode("<|channel>a<channel|>b<turn|>", add_bos=False, special=True)
-    assert list(tokenizer.stream(answer)) == ["<|channel>", "a", "<channel|>", "b"]
+    assert streamed(tokenizer, answer) == ["<|channel>", "a", "<channel|>", "b"]
 
 
 @pytest.mark.parametrize(("role", "kept"), [("user", []), ("tool", []), ("assistant", ["<channel|>", '<|"|>'])])

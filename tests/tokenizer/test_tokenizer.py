@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support import VOCABULARIES, rewrite
+from tests.support import VOCABULARIES, rewrite, streamed
 from workbench.tokenizer import spm
 
 
@@ -24,8 +24,8 @@ def test_llama_cpp_vocabulary_cases(name):
 def test_a_character_split_across_tokens_streams_whole(model):
     ids = model.tokenizer.encode("🙂é")
     assert len(ids) == 6
-    assert list(model.tokenizer.stream(ids)) == ["🙂", "é"]
-    assert list(model.tokenizer.stream(ids[:5])) == ["🙂"]
+    assert streamed(model.tokenizer, ids) == ["🙂", "é"]
+    assert streamed(model.tokenizer, ids[:5]) == ["🙂"]
 
 
 def test_bos_is_added_once(model):

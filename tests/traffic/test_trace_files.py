@@ -53,12 +53,12 @@ def read(tmp_path, text, encoding="utf-8", **options):
     ],
 )
 def test_csv_formats_as_they_get_saved(tmp_path, text, encoding):
-    assert read(tmp_path, text, encoding).calls == [(0, 300, 40, ()), (2.25, 12, 1, ())]
+    assert read(tmp_path, text, encoding).calls == [(0, 300, 40, (), 0), (2.25, 12, 1, (), 0)]
 
 
 def test_mooncakes_format(tmp_path):
     workload = read(tmp_path, MOONCAKE)
-    assert workload.calls == [(0, 600, 9, (0, 1)), (2.25, 700, 2, (0, 2))] and workload.block_tokens == 512
+    assert workload.calls == [(0, 600, 9, (0, 1), 0), (2.25, 700, 2, (0, 2), 0)] and workload.block_tokens == 512
 
 
 @pytest.mark.parametrize(

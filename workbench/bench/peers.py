@@ -49,7 +49,7 @@ class Runner(Protocol):
     def decode(self, token: int) -> None: ...
 
     def rewind(self, length: int) -> None:
-        """Keep only the first `length` tokens."""
+        """Keep only the first `length` tokens. That is all of them, none, or as many as the last call kept."""
 
 
 class Ours:
@@ -114,6 +114,8 @@ class LlamaCpp:
             **placement,
         )
         self._wait = partial(llama_cpp.llama_synchronize, self.llama.ctx)
+        self._is_hybrid = bool(model.config.state_bytes)
+        self._saved: Any = None
 
     def prefill(self, tokens: list[int]) -> None:
         self.llama.eval(tokens)
@@ -123,7 +125,15 @@ class LlamaCpp:
         self.prefill([token])
 
     def rewind(self, length: int) -> None:
-        self.llama.n_tokens = length  # its next `eval` drops the cells from here on
+        """llama.cpp cannot cut a hybrid's sequence short. So we save and restore its state, as llama-bench does."""
+        if not length:
+            self.llama.reset()
+        elif not self._is_hybrid:
+            self.llama.n_tokens = length  # its next `eval` drops the cells from here on
+        elif length == self.llama.n_tokens:
+            self._saved = self.llama.save_state()
+        else:
+            self.llama.load_state(self._saved)
 
 
 class Transformers:
@@ -205,6 +215,7 @@ class Timer:
         self._runner.rewind(min(self._held, test.depth))
         if self._held < test.depth:  # a depth is filled once, outside the clock
             self._runner.prefill(self._filler[self._held : test.depth])
+            self._runner.rewind(test.depth)  # marks the place to come back to
         self._held = test.depth
         tokens = self._filler[test.depth :]
         prompt = np.resize(self.setup.prompt or tokens, test.prompt).tolist()

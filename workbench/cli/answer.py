@@ -72,7 +72,8 @@ def _logprobs_table(generation: Generation) -> str:
 
 def _stop_string(generation: Generation) -> str | None:
     """Return the stop string that ended the answer, if one did. The tokens still spell it, after the text."""
-    rest = "".join(generation.engine.model.tokenizer.stream(generation.tokens))[len(generation.text) :]
+    spelled = b"".join(map(generation.engine.model.tokenizer.token_bytes, generation.tokens))
+    rest = spelled.decode(errors="replace")[len(generation.text) :]
     return next((string for string in generation.params.stop if rest.startswith(string)), None)
 
 

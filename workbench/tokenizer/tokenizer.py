@@ -227,14 +227,6 @@ class Tokenizer:
             is_prefixed = literal and (prefixes_every_part or (len(parts) == 1 and token == self.bos))
         return codecs.utf_8_decode(b"".join(parts), "replace", False)[0]
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yield the text that continues a prompt. A character that spans tokens is held back until it is whole."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        last = len(self) - 1
-        for token in tokens:
-            if text := decoder.decode(self.token_bytes(whole_number("A token id", token, 0, last), special=False)):
-                yield text
-
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """Return the UTF-8 that a token stands for. A control token stands for none, unless `special` is set."""
         kind = self._types[token]
