@@ -12,6 +12,7 @@ import workbench as wb
 from tests.support import ROOT, python, run_cells
 from workbench import lab
 from workbench.backends.torch import backend, inputs, sampling, store
+from workbench.backends.torch.layer_operations import TorchLayerOperations
 from workbench.backends.torch.operations import TorchOperations
 from workbench.bench import gpu_agreement, gpu_check, gpu_stages
 from workbench.bench.gpu_stages import LeftOut, Stage
@@ -284,6 +285,16 @@ def turned_scores(ops, x, scores, *rest, experts_add=TorchOperations.experts_add
 def test_a_fault_in_one_family_passes_the_limit(rehearsal, monkeypatch, attribute, fault, rows):
     monkeypatch.setattr(TorchOperations, attribute, fault)
     assert len(row_marks(rehearsal, "families")) == rows
+
+
+def test_a_fault_in_the_recurrence_passes_the_limit(rehearsal, monkeypatch):
+    delta_rule = TorchLayerOperations.delta_rule
+
+    def forgetting_less(ops, layer, qkv, beta_alpha, decay, bias):
+        return delta_rule(ops, layer, qkv, beta_alpha, decay / 2, bias)
+
+    monkeypatch.setattr(TorchLayerOperations, "delta_rule", forgetting_less)
+    assert len(row_marks(rehearsal, "families")) == 1
 
 
 def test_on_a_card_a_graph_takes_every_step_of_the_comparisons(monkeypatch):

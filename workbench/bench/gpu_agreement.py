@@ -1,9 +1,11 @@
 """The GPU check's comparisons: a torch engine and an oracle are given the same work, and must give the same logits."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from workbench.model.tensors import Tensor, Type, from_floats
 from workbench.results.format import Measurement
 from workbench.results.recorded import LOGIT_DIFFERENCE, PROBABILITY_DIFFERENCE, QUANTISED_LIMIT
 from workbench.sources.loader import load
+from workbench.sources.synth import write_random_model
 
 DEPTH = 8192
 SEQUENCES = 32
@@ -32,6 +35,8 @@ WIDE = replace(SMALL, layers=1, ffn_width=2304)  # so that the loop over a quant
 # Its embedding is scaled down again, or it would drown what the layers add.
 GEMMA = replace(SMALL, architecture="gemma3", embedding_scale=1 / 16, window=9, global_layers=(1,))
 MIXTURE = replace(SMALL, layers=1, experts=6, experts_used=2)  # one layer, so few near ties between experts count
+RECURRENT = replace(SMALL, architecture="qwen35", recurrent_layers=(0,), conv_taps=4)
+RECURRENT = replace(RECURRENT, delta_key_heads=2, delta_value_heads=4, delta_head_size=32)
 
 Work = Callable[[Engine], list[Floats]]
 
@@ -175,12 +180,19 @@ def weight_types(device: str) -> Iterator[Measurement]:
 
 
 def families(device: str) -> Iterator[Measurement]:
-    """Those with operations of their own. A mixture has no graphs."""
+    """Those with operations of their own. A mixture of experts and a hybrid have no graphs."""
     for kind in (Type.F16, Type.Q4_K):
         yield from against_reference(f"Gemma, {kind.name}", briefly, random_model(GEMMA, kind), device, 32)
         mixture = random_model(MIXTURE, kind)
         eager = Engine(mixture, "torch", 32, device=device, cuda_graphs=False)
         yield from compared(f"experts, {kind.name}", briefly, Engine(mixture, "reference", 32), {"eager": eager})
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "hybrid.gguf"
+        write_random_model(RECURRENT, "hybrid", "f16", path)  # its decays must have a real model's sign and size
+        hybrid = load(path)
+        eager = Engine(hybrid, "torch", 160, device=device, cuda_graphs=False)
+        past_a_chunk = partial(at_depth, depth=150)
+        yield from compared("recurrent layers", past_a_chunk, Engine(hybrid, "reference", 160), {"eager": eager})
 
 
 def comparisons(device: str) -> dict[str, Callable[[], Iterator[Measurement]]]:

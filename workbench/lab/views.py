@@ -22,7 +22,7 @@ MOST_ITEMS = 300  # tokens, or lines of a table
 MOST_CHARACTERS = 6000
 # Notebooks name these parts, so that the code may move.
 SOURCES = {
-    "forward": "engine.forward:forward",
+    "forward": "engine.forward:forward engine.forward:llama_layer",
     **{name: f"backends.reference:{name}" for name in ("norm", "rope", "attention_weights", "attention", "swiglu")},
     **{name: f"engine.prefill:{name}" for name in ("naive", "split", "batched")},
     "arithmetic": "backends.numba.tiles:Arithmetic.of",
@@ -87,8 +87,11 @@ def pool(engine: Engine, labels: bool = True) -> HTML:
     return pool_html(instance_of("engine", engine, Engine, "an Engine"), truth_value("labels", labels))
 
 
-def _resolved(name: str) -> Any:
-    return pkgutil.resolve_name("workbench." + SOURCES[one_of("The part to show", name, SOURCES)])
+def _resolved(part: Any) -> list[Any]:
+    if not isinstance(part, str):
+        return [part]
+    paths = SOURCES[one_of("The part to show", part, SOURCES)].split()
+    return [pkgutil.resolve_name("workbench." + path) for path in paths]
 
 
 def _source_of(function: Any) -> str:
@@ -102,7 +105,7 @@ def _source_of(function: Any) -> str:
 
 def source(*objects: Any) -> HTML:
     """Functions, or parts of the engine by their names in SOURCES. What a lesson shows this way cannot go stale."""
-    objects = tuple(_resolved(item) if isinstance(item, str) else item for item in objects)
+    objects = tuple(function for part in objects for function in _resolved(part))
     functions = [getattr(item, "py_func", item) for item in objects]
     code = "\n".join(map(_source_of, functions))
     files = dict.fromkeys(function.__module__.replace(".", "/") + ".py" for function in functions)
