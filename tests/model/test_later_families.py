@@ -147,7 +147,7 @@ def row_errors(logits, expected):
 
 def our_logits(model, backend="numba"):
     """The cache is in float32, because rounding would tip near ties between experts and between blocks."""
-    model = model if isinstance(model, wb.Model) else wb.load(model)
+    model = wb.load(model) if isinstance(model, Path) else model
     return all_logits(wb.Engine(model, backend, context=512, device="cpu", kv_type="f32"), IDS)
 
 
