@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import workbench as wb
 from tests.hf_models import hf_logits, save_random_model
-from tests.support import all_logits, edit_json, llama_cpp_logits, llama_cpp_peer, python, tokens
+from tests.support import all_logits, edit_json, llama_cpp_logits, llama_cpp_peer, python, rewrite, tokens
 from tests.tiny_models import TINY, tiny_model
 from workbench.bench.hf_model import hf_model
 from workbench.model.mixes import mixed_types
@@ -28,6 +28,7 @@ pytestmark = [
 
 PEER = "0.3.38"  # the first llama-cpp-python that was tried with all of these families
 LLAMA_CPP = os.environ.get("WORKBENCH_LLAMA_CPP")
+BLOCK_SIZES = "qwen4exp.attention.compress_ratios"
 DELTA, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
 QWEN35 = {
     "num_hidden_layers": 4,
@@ -59,6 +60,7 @@ QWEN4EXP = QWEN35_MOE | {
     "indexer_compress_ratio": 4,
 }
 GEMMA4 = {
+    "pad_token_id": 0,
     "vocab_size": 502,  # llama.cpp's converter cuts Gemma's embedding to its own count of the tokenizer's entries
     "num_hidden_layers": 6,
     "layer_types": [SLIDING, FULL] * 3,
@@ -105,10 +107,7 @@ each_case = pytest.mark.parametrize("case", CASES)
 
 
 def add_unused_tensors(folder, case):
-    """Published folders have a block for multi-token prediction, or K and V in layers that share those of others.
-
-    qwen4exp's also call its attention layers "full_attention", which transformers renames when it saves a config.
-    """
+    """Published folders have a block for multi-token prediction, or K and V in layers that share those of others."""
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     layer = {name.partition("layers.2.")[2]: values for name, values in stored.items() if "layers.2." in name}
     if case.startswith("qwen"):
@@ -116,7 +115,7 @@ def add_unused_tensors(folder, case):
         others = {"fc_embedding": (64, 64), "fc_hidden": (64, 64)} if case == "qwen4exp" else others
         stored |= {f"mtp.layers.0.{name}": values for name, values in layer.items()}
         stored |= {f"mtp.{name}.weight": np.ones(shape, "f4") for name, shape in others.items()}
-        edit_json(folder / "config.json", mtp_num_hidden_layers=1, layer_types=QWEN35["layer_types"])
+        edit_json(folder / "config.json", mtp_num_hidden_layers=1)
     if case.startswith("gemma4"):
         names = (f"self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm"))
         stored |= {f"model.layers.4.{name}": layer[name] for name in names}
@@ -188,7 +187,10 @@ def their_files(build):
         pytest.skip("needs llama.cpp's source in WORKBENCH_LLAMA_CPP")
     folders = {case: build(case)[0].parent for case in CASES}
     python(Path(__file__).with_name("their_converter.py"), LLAMA_CPP, *folders.values())
-    return {case: folder / "theirs.gguf" for case, folder in folders.items()}
+    files = {case: folder / "theirs.gguf" for case, folder in folders.items()}
+    # The converter gives a block size only to "full_attention" layers, and our transformers renames those.
+    sparse = rewrite(files["qwen4exp"], folders["qwen4exp"] / "sparse.gguf", {BLOCK_SIZES: [0, 0, 4, 0, 4]})
+    return files | {"qwen4exp": sparse}
 
 
 @each_case
@@ -202,11 +204,19 @@ def test_a_file_from_llama_cpps_converter_matches_transformers(build, their_file
     assert error(our_logits(their_files[case]), build(case)[1]) < 2e-5
 
 
+@pytest.mark.filterwarnings("ignore:.*no block size in attention.compress_ratios")
+def test_qwen4exp_without_a_block_size_is_dense_as_in_llama_cpp(build, tmp_path):
+    path, sparse = build("qwen4exp")
+    theirs = their_logits(dense := rewrite(path, tmp_path / "m.gguf", {BLOCK_SIZES: [0] * 4}))
+    assert error(our_logits(dense), theirs) < 1e-3 < error(theirs, sparse)
+
+
 @each_case
 def test_narrow_types_stay_close(build, case):
     """Rounding gives a few rows other experts or blocks, and the state passes that on. So the median row counts."""
     path, expected = build(case)
-    for weight_type, limit in [("f16", 3e-3), ("bf16", 3e-2), ("q8_0", 8e-2)]:
+    # In Q8_0, llama.cpp errs by up to 0.1 on these models. The next test compares case by case.
+    for weight_type, limit in [("f16", 3e-3), ("bf16", 3e-2), ("q8_0", 0.125)]:
         assert np.median(row_errors(our_logits(wb.load(path, weight_type)), expected)) < limit
 
 

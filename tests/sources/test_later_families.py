@@ -93,6 +93,12 @@ def test_the_ngram_table_may_be_padded_but_not_short(tmp_path):
         changed("qwen4exp", tmp_path / "short", tensors={name: table[:-1]})
 
 
+def test_without_a_block_size_attention_is_dense_and_the_loader_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="no block size in attention.compress_ratios"):
+        model = changed("qwen4exp", tmp_path, {"attention.compress_ratios": [0] * 5})
+    assert not model.config.sparse_budget and not [name for name in model.tensors if "indexer" in name]
+
+
 def test_without_a_list_of_recurrent_layers_the_interval_counts():
     keys = config_keys(SHAPES["qwen3.5-0.8b"])
     del keys["qwen35.attention.recurrent_layers"]
@@ -115,7 +121,6 @@ def test_without_a_list_of_recurrent_layers_the_interval_counts():
         ("qwen35moe", {"expert_gating_func": 2}, "routing without a softmax"),
         ("gemma4", {"attn_logit_softcapping": 50.0}, "soft-capped attention"),
         ("gemma4", {"rope.dimension_count_swa": 8}, "rope.dimension_count_swa"),
-        ("qwen4exp", {"attention.compress_ratios": [0] * 5}, "no block size"),
         ("qwen4exp", {"ple.layers": [0, 1]}, "n-gram embeddings in 2 layers"),
         ("qwen4exp", {"attention.compress_ratios": [0, 0, 4, 0, 2]}, "another qwen4exp.attention.compress_ratios"),
     ],

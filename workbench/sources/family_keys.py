@@ -6,7 +6,6 @@ A reader takes the fields of `Config` that were read so far, and returns those t
 from collections.abc import Callable
 from typing import Any
 
-from workbench.errors import WorkbenchError
 from workbench.model.config import Config
 from workbench.sources.key_reader import KeyReader
 from workbench.sources.unused_keys import refusal
@@ -131,14 +130,10 @@ def _write_shared_expert(config: Config) -> Keys:
 
 
 def _read_streams(keys: KeyReader, fields: Fields) -> Fields:
-    """qwen4exp's residual streams and its sparse attention."""
+    """qwen4exp's residual streams and its sparse attention. Without a block size, attention is dense."""
     block = keys.in_layers(BLOCK_SIZES, _layers_besides(keys, fields["recurrent_layers"]))
-    if not block:
-        raise WorkbenchError(
-            f"{keys.file.path} gives its sparse attention no block size in {BLOCK_SIZES}. llama.cpp's converter writes "
-            'that only for the layers that config.json calls "full_attention". Convert the folder with the workbench.'
-        )
-    return _read(keys, STREAM_KEYS | INDEXER_KEYS) | {"sparse_block": block}
+    sparse = _read(keys, INDEXER_KEYS) | {"sparse_block": block}
+    return _read(keys, STREAM_KEYS) | (sparse if block else {})
 
 
 def _write_streams(config: Config) -> Keys:

@@ -79,6 +79,8 @@ def _is_unused(config: Config, name: str, predicts_tokens: bool) -> bool:
     layer = int(found[1])
     if layer >= config.layers:
         return predicts_tokens
+    if found[2] == "indexer":  # of a qwen4exp whose file turns sparse attention off
+        return bool(config.streams) and not config.sparse_budget
     return layer >= config.kv_layers and found[2] in ("attn_k", "attn_v", "attn_k_norm")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -187,6 +188,13 @@ def _model(file: GGUFFile, weight_type: str | None) -> Model:
     config = read_config(file)
     stored = in_usual_layout(file.path, config, file.tensors)
     check_tensors(file.path, config, stored)
+    if config.streams and not config.sparse_budget:
+        warnings.warn(
+            f"{file.path} has no block size in attention.compress_ratios, so attention reads every token, as it does "
+            "in llama.cpp. The model was trained with sparse attention, and differs beyond its sparse budget. To get "
+            "that, convert its Hugging Face folder with the workbench.",
+            stacklevel=1,
+        )
     label = file_type_of(file)
     stored_type = label or commonest_type(stored.values())
     foreign = {tensor.kind for tensor in stored.values()} - set(FORMATS)
