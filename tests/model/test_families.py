@@ -221,8 +221,8 @@ def unnormalised_route(scores, count):
 def test_breaking_a_detail_is_seen(build, monkeypatch, case, config, family, functions):
     path, expected, _ = build(case)
     model = wb.load(path)
-    model.config = replace(model.config, **config)
     monkeypatch.setitem(FAMILIES, model.config.architecture, replace(model.config.family, **family))
+    model.config = replace(model.config, **config)  # a config describes its layers as it is made
     assert (
         error(all_logits(wb.Engine(model, wb.Reference(**functions) if functions else "numba"), IDS), expected) > 0.02
     )
