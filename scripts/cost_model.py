@@ -1,14 +1,19 @@
-"""How well `wb.calibrate` predicts steps that it has not seen."""
+"""How well `wb.calibrate` predicts steps that it has not seen.
+
+A machine's speed may drift after a calibration. So the calibration's own steps are timed again, in turns with the new
+ones, and fitted again. The error of that *refit* is the cost model's alone.
+"""
 
 import argparse
 import time
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 import workbench as wb
 from workbench import lab
-from workbench.cost.calibration import DEFAULT_SECONDS, step_timers
+from workbench.cost.calibration import DEFAULT_SECONDS, fit_to_steps, step_timers
 from workbench.cost.step_model import Share
 
 # (rows, depth, sequences)
@@ -31,27 +36,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model")
     parser.add_argument("--type", default="f16")
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=DEFAULT_SECONDS, help="of the calibration")
     parser.add_argument("--short", action="store_true", help="fewer and smaller steps, some of them mixed")
     arguments = parser.parse_args()
-    engine = wb.Engine(wb.load(arguments.model, arguments.type))
+    engine = wb.Engine(wb.load(arguments.model, arguments.type), threads=arguments.threads)
     steps = SHORT if arguments.short else [[(rows, depth, 1)] * sequences for rows, depth, sequences in STEPS]
-    timers = step_timers(engine, steps)
     start = time.perf_counter()
     fit = wb.calibrate(engine, arguments.seconds)
     print(f"{fit}\nThat took {time.perf_counter() - start:.1f} s.")
-    assert not any(list(shares) in steps for shares, _ in fit.timed)
+    fitted_steps = [shares for shares, _ in fit.timed]
+    assert not any(list(shares) in steps for shares in fitted_steps)
 
-    measured = np.median(lab.take_turns(timers, arguments.rounds), axis=1)
-    errors = np.array([fit.seconds_of(shares) for shares in steps]) / measured - 1
-    print("measured ms  fitted ÷ measured  sequences × (rows, depth, rows with logits)")
-    for shares, seconds, error in zip(steps, measured, errors, strict=True):
-        print(f"{1000 * seconds:11.1f}  {1 + error:17.2f}  {text_of(shares)}")
-    sizes = np.abs(errors)
-    print(f"{len(steps)} steps: median error {np.median(sizes):.1%}, worst {sizes.max():.0%};", end=" ")
-    print(f"{np.sum(sizes <= 0.25)} within 25%.")
-    print(f"Fitted ÷ measured is {1 + np.median(errors):.2f} in the median. A drift in the machine's speed moves that.")
+    timers = step_timers(engine, [*steps, *fitted_steps])
+    measured, again = np.split(np.median(lab.take_turns(timers, arguments.rounds), axis=1), [len(steps)])
+    refit = fit_to_steps(replace(fit, timed=tuple(zip(fitted_steps, again.tolist(), strict=True))))
+    ratios = np.array([[own.seconds_of(shares) for shares in steps] for own in (fit, refit)]) / measured
+    print("measured ms  fit ÷ measured  refit ÷ measured  sequences × (rows, depth, rows with logits)")
+    for shares, seconds, first, second in zip(steps, measured, *ratios, strict=True):
+        print(f"{1000 * seconds:11.1f}  {first:14.2f}  {second:16.2f}  {text_of(shares)}")
+    for name, errors in zip(("fit", "refit"), np.abs(ratios - 1), strict=True):
+        print(f"The {name}, on {len(steps)} steps: median error {np.median(errors):.1%}, worst {errors.max():.0%}.")
 
 
 if __name__ == "__main__":

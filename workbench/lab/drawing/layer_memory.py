@@ -46,7 +46,7 @@ def layer_memories(configs: dict[str, Config], title: str) -> Figure:
     """A line for each model and a square for each of its layers, coloured by what the layer remembers."""
     title += first_of(len(configs), MOST_BARS)
     shown = dict(list(configs.items())[:MOST_BARS])
-    figure, axes = canvas(title, 1.8 + 0.27 * len(shown))
+    figure, axes = canvas(title, 2.0 + 0.27 * len(shown))
     squares = [
         (place, index, _remembered(config, layer))
         for place, config in enumerate(shown.values())
@@ -61,7 +61,7 @@ def layer_memories(configs: dict[str, Config], title: str) -> Figure:
     axes.locator_params(axis="x", integer=True)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, columnspacing=1, fontsize=9)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0, columnspacing=1, fontsize=9)
     return figure
 
 
