@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +36,8 @@ WIDE = replace(SMALL, layers=1, ffn_width=2304)  # so that the loop over a quant
 # Its embedding is scaled down again, or it would drown what the layers add.
 GEMMA = replace(SMALL, architecture="gemma3", embedding_scale=1 / 16, window=9, global_layers=(1,))
 MIXTURE = replace(SMALL, layers=1, experts=6, experts_used=2)  # one layer, so few near ties between experts count
-RECURRENT = replace(SMALL, architecture="qwen35", recurrent_layers=(0,), conv_taps=4)
-RECURRENT = replace(RECURRENT, delta_key_heads=2, delta_value_heads=4, delta_head_size=32)
+DELTA_HEADS: dict[str, Any] = {"delta_key_heads": 2, "delta_value_heads": 4, "delta_head_size": 32}
+RECURRENT = replace(SMALL, architecture="qwen35", recurrent_layers=(0,), conv_taps=4, **DELTA_HEADS)
 
 Work = Callable[[Engine], list[Floats]]
 
