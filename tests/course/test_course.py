@@ -150,5 +150,13 @@ def test_a_takeaway_is_two_or_three_sentences_without_intervals(out, path):
     assert not re.search(r"interval|\de[+-]\d|\bnan\b", takeaway)
 
 
+def test_the_soak_profiles_the_choice_of_blocks_and_lesson_07_keeps_published_rows_apart(out):
+    profile = wb.read_results(out / "08_soak").query("experiment == 'profile'")
+    assert set(profile["arm"]) == {"choosing blocks", "attention", "recurrence", "the rest"}
+    rows = wb.read_results(out / "07_kv_index", origin="all")
+    assert set(rows.query("experiment == 'published'")["origin"]) == {"published"}
+    assert all("qwen4exp" in name for name in rows.query("experiment == 'decode'")["model"])
+
+
 def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):
     assert "in llama.cpp it gave 86%" in results_of(out, "07_kv_index").takeaway

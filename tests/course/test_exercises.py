@@ -1,6 +1,7 @@
 """Each folded solution passes its checker, a plausible slip fails it, and the blank cell is just unsolved."""
 
 import bisect
+import itertools
 
 import numpy as np
 import pytest
@@ -54,6 +55,8 @@ SLIPS = {
     "find_capacity": ("return low", "return high", "misses the targets"),
     "experts_touched": ("(1 - (1 - 8 / 128) ** 16)", "(1 - 8 / 128) ** 16", "not touched"),
     "mix_experts": ("shares.sum(axis=1, keepdims=True)", "np.exp(scores).sum(axis=1, keepdims=True)", "add up to 1"),
+    "state_in_tokens": ("16 * 2 * 4", "16 * 4", "both a key and a value"),
+    "best_checkpoints": ("sorted(cuts)", "sorted(set(cuts))", "counts several times"),
     "prefix_tree": ("min(found, len(prompt) - 1)", "found", "expected ([0, 1], 2)"),
     "speculative_loop": ("start + kept, -1", "start + len(rows), -1", "cells removed"),
 }
@@ -110,6 +113,35 @@ def test_the_engines_own_prefill_is_no_answer(name):
 def test_a_cache_that_is_a_proper_prefix_is_reused_whole():
     solution = CELLS["reusable_length"][1].replace("len(prompt) - 1)", "len(prompt)) - 1")
     assert judged(solution)[0] == "failed"
+
+
+def tokens_run_again(cuts, places):
+    return sum(cut - max(place for place in (0, *places) if place <= cut) for cut in cuts)
+
+
+def one_checkpoint_at_a_time(cuts, count):
+    places = []
+    for _ in range(count):
+        places.append(min(cuts, key=lambda place: tokens_run_again(cuts, [*places, place])))
+    return places
+
+
+def all_choices_of_checkpoints(cuts, count):
+    choices = itertools.combinations(cuts, min(count, len(cuts)))
+    return min(choices, key=lambda places: tokens_run_again(cuts, places))
+
+
+@pytest.mark.parametrize(
+    ("answer", "explanation"),
+    [
+        (one_checkpoint_at_a_time, "need not be one of the best two"),
+        (all_choices_of_checkpoints, "With 32 cuts and count=10, your function was stopped"),
+        (lambda cuts, count: cuts, "at most 0 lengths"),
+    ],
+)
+def test_checkpoints_must_be_the_best_and_few_and_found_in_good_time(answer, explanation):
+    status, message = verdict(EXERCISES["best_checkpoints"], answer)
+    assert status == "failed" and explanation in message
 
 
 @pytest.mark.parametrize(

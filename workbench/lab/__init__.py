@@ -27,6 +27,7 @@ from workbench.measure.machine import LoadWatch
 from workbench.measure.prompts import Prompt, shipped_prompt
 from workbench.measure.quality import divergence, same_answer
 from workbench.measure.serving_rows import load_rows, serve
+from workbench.measure.state import state_of
 from workbench.measure.turns import Arm, take_turns
 from workbench.model.config import Config
 from workbench.model.formats import WEIGHT_TYPES
@@ -106,6 +107,7 @@ __all__ = [
     "simulate",
     "size_text",
     "speedup",
+    "state_of",
     "sweep_rates",
     "take_turns",
     "views",

@@ -45,6 +45,9 @@ SOURCES = {
     **{name: f"engine.speculation:{name}" for name in ("guess", "accept", "accept_or_resample")},
     "route": "backends.reference:route",
     "experts": "backends.reference_backend:ReferenceOperations.experts_add",
+    **{name: f"backends.reference_hybrid:{name}" for name in ("delta_rule", "choose_blocks")},
+    "gated_delta": "engine.layers.hybrid:gated_delta",
+    "checkpoint_lengths": "cache.hybrid:checkpoint_lengths",
 }
 
 

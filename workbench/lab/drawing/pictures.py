@@ -12,6 +12,7 @@ from workbench.engine.step import Step
 from workbench.errors import whole_number
 from workbench.lab.drawing.ideas import cells, heads, rope, routing, schedule, tiles, transformer
 from workbench.lab.drawing.layer_memory import layer_memories, memory_growth
+from workbench.lab.drawing.sequence_memory import sequence_memory
 from workbench.lab.drawing.style import BLUE, FAINT, GREY, INK, MOST_BARS, ORANGE, SKY, canvas, colour, first_of, styled
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "rounding",
     "routing",
     "schedule",
+    "sequence_memory",
     "shares",
     "steps",
     "tiles",
