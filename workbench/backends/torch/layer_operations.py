@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.nn import functional
 
-from workbench.backends.protocol import Batch, Ints, Mask
+from workbench.backends.protocol import Batch, Mask
 from workbench.backends.torch import plain, states
 from workbench.backends.torch.operations import Activations, TorchOperations
 from workbench.backends.torch.states import ACTIVATIONS, CHUNK, TorchStates
@@ -24,7 +25,7 @@ class TorchLayerOperations(TorchOperations):
     def _parts(self, x: Activations, count: int) -> torch.Tensor:
         return self._value(x).unflatten(1, (count, -1))
 
-    def _on_device(self, numbers: Ints) -> torch.Tensor:
+    def _on_device(self, numbers: ArrayLike) -> torch.Tensor:
         return torch.from_numpy(np.array(numbers, np.int64)).to(self.step.tokens.device)
 
     def columns(self, x: Activations, start: int, stop: int) -> Activations:
@@ -120,7 +121,9 @@ class TorchLayerOperations(TorchOperations):
         queries = plain.rotated(self._parts(q, config.indexer_heads), plain.rotations(positions, frequencies))
         masks = []
         for sequence in view.sequences:
-            rows, slots, lengths = map(self._on_device, (sequence.rows, sequence.slots, sequence.stops))
+            rows = self._on_device(sequence.rows)
+            slots = self._on_device(sequence.slots)
+            lengths = self._on_device(sequence.stops)
             if len(view.written):
                 new = slots[-len(rows) :]
                 raw[new] = plain.narrowed(self._value(k)[rows], raw.dtype)

@@ -1,6 +1,5 @@
 """The exercises of the lesson on recurrent state."""
 
-import numbers
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -62,7 +61,7 @@ def best_checkpoints(answer: Any) -> None:
     ]:
         described = f"cuts={cuts} and count={most}" if len(cuts) < 8 else f"{len(cuts)} cuts and count={most}"
         got = list(_attempt_within_limit(answer, described, list(cuts), most))
-        if len(got) > most or not all(isinstance(place, numbers.Integral) and place >= 0 for place in got):
+        if len(got) > most or not all(isinstance(place, int | np.integer) and place >= 0 for place in got):
             raise Wrong(f"With {described}, return at most {most} lengths, as whole numbers; not {got!r:.80}.")
         if (own := _recomputed(cuts, got)) > (least := _least_recomputed(cuts, most)):
             raise Wrong(f"With {described}, your checkpoints recompute {own:,} tokens, where {least:,} would do. {why}")
