@@ -1,17 +1,24 @@
-"""Every notebook, once: solved, on the real model, through `workbench run --quick`, and with its controls worked."""
+"""Every notebook, once: solved, on the real model, through `workbench run --quick`, and with its controls worked.
+
+The site is built from that same run.
+"""
 
 import ast
 import re
+import shutil
+import sys
 from urllib.parse import unquote
 
 import nbformat
 import pytest
 
 import workbench as wb
+from tests.book import built_site
 from tests.solutions import solved
-from tests.support import python
+from tests.support import CHROMIUM, ROOT, python
 from workbench.course.lessons import all_lessons, find_lessons, read_notebook
 from workbench.course.track.parts import STAGE_OF, STAGES
+from workbench.files import cache_folder
 from workbench.results.format import read_file
 
 pytestmark = pytest.mark.slow
@@ -160,3 +167,77 @@ def test_the_soak_profiles_the_choice_of_blocks_and_lesson_07_keeps_published_ro
 
 def test_lesson_07_gives_the_published_share_of_the_tighter_scan(out):
     assert "in llama.cpp it gave 86%" in results_of(out, "07_kv_index").takeaway
+
+
+@pytest.fixture(scope="module")
+def site(run):
+    """The run, made to look like one of the unsolved notebooks. The build has to execute the one that is left out."""
+    unsolved = shutil.copytree(run[0], run[0].with_name("unsolved"), ignore=shutil.ignore_patterns("playground"))
+    for path in all_lessons():
+        if (copy := unsolved / path.stem / path.name).exists():
+            ran = read_notebook(copy)
+            ran.cells = [cell for cell in ran.cells[:-2] if "injected-parameters" not in cell.metadata.get("tags", [])]
+            for cell, blank in zip(ran.cells, read_notebook(path).cells, strict=True):
+                cell.source = blank.source
+            ran.metadata.papermill.parameters.pop("engine_dir", None)
+            nbformat.write(ran, copy)
+    flags = ["--quick", "--reuse", unsolved, "--repository", "https://github.com/o/r"]
+    said = python("-m", "workbench", "site", *flags, cwd=unsolved.parent).stderr
+    assert re.findall(r"(\w+): running", said) == ["playground"]
+    return unsolved.parent.resolve() / "site/html"
+
+
+@pytest.fixture(scope="module")
+def pages(site):
+    return built_site.parsed(site)
+
+
+def test_the_site_has_no_dead_link_and_no_path_of_this_machine(site, pages):
+    assert not list(built_site.dead_links(pages))
+    paths = [str(path).encode() for path in (site.parents[1], ROOT, cache_folder(), sys.prefix)]
+    for file in (file for file in site.rglob("*") if file.is_file()):
+        assert not any(path in file.read_bytes() for path in paths), file
+
+
+@each_notebook
+def test_a_lessons_page_leads_with_its_picture_and_folds_its_plumbing(out, site, pages, path):
+    page = pages[site / "notebooks" / f"{path.stem}.html"].select_one("article")
+    cpu = results_of(out, path.stem).machine["cpu"]
+    first = page.select_one("img, details, h2, pre")
+    assert first.name == "img" and cpu in page.select_one("#run-it").text
+    assert not page.select("details[open]") and "google.colab" not in page.text
+    folded = "".join(fold.text for fold in page.select("details"))
+    assert "lab.Experiment(" in folded and "output_dir = " in folded
+    assert folded.count("Solution") >= sum("solution" in c.metadata.get("tags", []) for c in read_notebook(path).cells)
+    assert page.select(".control .setting") and (path.stem == "playground" or page.select(".control :is(img, .view)"))
+    assert page.select_one(f'a[href$="/github/o/r/blob/gh-pages/run-it/{path.name}"]')
+    assert "input(" not in read_notebook(site / "run-it" / path.name).cells[1].source
+
+
+def test_the_gallery_has_every_figure_in_both_formats_with_its_text(site, pages):
+    def figures(page):
+        return {(image["src"].removeprefix("../"), image["alt"]) for image in page.select("a.figure img")}
+
+    shown = set().union(*(figures(page) for path, page in pages.items() if path.parent.name == "notebooks"))
+    assert shown == figures(pages[site / "gallery.html"]) and len(shown) > 4 * len(all_lessons())
+    for name, alt in shown:
+        assert "<title>" in (svg := (site / name).read_text("utf-8")) and len(alt) > 10
+        assert (site / name).with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+        assert "just now" not in alt.lower() or "easured here on" in svg, name
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
+def test_the_site_in_a_browser(site, pages):
+    with built_site.browsing(site) as (page, root, faults):
+        assert not list(built_site.layout_faults(page, root, [path.relative_to(site).as_posix() for path in pages]))
+        page.goto(f"{root}notebooks/03_cpu_batching.html")
+        assert page.locator("math mfrac").first.bounding_box()["height"] > 25
+        page.click("a.next-page")
+        page.fill("input[name=q]", "prefill")
+        page.press("input[name=q]", "Enter")
+        for folder in ("notebooks/0", "docs/"):
+            page.locator(f'#search-results a[href^="{folder}"]').first.wait_for()
+        page.goto(f"{root}slides/index.html")
+        page.keyboard.press("ArrowRight")
+        page.locator("section.present h1", has_text="Why does the first word").wait_for()
+        assert not faults

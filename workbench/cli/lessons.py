@@ -1,5 +1,6 @@
 """`lab`, `new` and `run`."""
 
+import importlib.util
 import shlex
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from workbench.cli.options import AddCommand, add_run_options, expanded
+from workbench.cli.options import AddCommand, add_execution_options, add_run_options, expanded
 from workbench.errors import WorkbenchError
 
 
@@ -54,6 +55,15 @@ def run(arguments: Namespace) -> None:
         raise WorkbenchError(f"{len(failed)} of {len(outcomes)} lessons failed: {', '.join(failed)}.")
 
 
+def site(arguments: Namespace) -> None:
+    for package in ("myst_nb", "furo", "sphinx_revealjs"):
+        if importlib.util.find_spec(package) is None:
+            raise WorkbenchError(f"The site needs {package}. In the checkout, run: pip install -e '.[site]'")
+    from workbench.book.build import build_site
+
+    print(build_site(arguments.output, arguments.quick, arguments.reuse, arguments.repository, arguments.timeout))
+
+
 def add_commands(command: AddCommand) -> None:
     parser = command(
         "lab", "Copy or refresh the lessons in a folder, never over your edits, and open JupyterLab there."
@@ -77,3 +87,18 @@ def add_commands(command: AddCommand) -> None:
     )
     add_run_options(parser, "results")
     parser.set_defaults(run=run)
+
+    parser = command("site", "Execute the lessons, and build the course, its slides and the manual as a static site.")
+    add = parser.add_argument
+    add(
+        "--reuse",
+        nargs="?",
+        const=True,
+        default=False,
+        type=Path,
+        metavar="DIR",
+        help="execute only the lessons whose code has changed since the last build, or since `workbench run -o DIR`",
+    )
+    add("--repository", metavar="URL", help="the repository's public address, for links to Colab and to the source")
+    add_execution_options(parser, "site")
+    parser.set_defaults(run=site)

@@ -55,8 +55,7 @@ def add_kv_type(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_options(parser: argparse.ArgumentParser, folder: str) -> None:
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "-p",
         "--parameter",
         nargs=2,
@@ -65,6 +64,11 @@ def add_run_options(parser: argparse.ArgumentParser, folder: str) -> None:
         metavar=("NAME", "VALUE"),
         help="for lessons that have it",
     )
+    add_execution_options(parser, folder)
+
+
+def add_execution_options(parser: argparse.ArgumentParser, folder: str) -> None:
+    add = parser.add_argument
     add("--quick", action="store_true", help="smaller sizes, the same code")
     add("--timeout", type=float, default=3600, metavar="S", help="seconds per lesson (default: 3600)")
     add("-o", "--output", type=Path, default=Path(folder), metavar="DIR", help=f"default: {folder}")

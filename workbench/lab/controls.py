@@ -20,6 +20,7 @@ LIVE_DPI = 100
 WIDGET = "application/vnd.jupyter.widget-view+json"
 NOT_LIVE = "Run the cells to use this control."
 OWNER = "workbench_control"  # in the metadata of a control's output: the kernel's process. See run/saved_controls.py.
+SNAPSHOT = "workbench_snapshot"  # in the same metadata, after a headless run: what the site shows for the control
 _shown: dict[str, tuple[object, list[Any]]] = {}  # by cell: its latest execution, and the panels that it showed
 
 
@@ -61,6 +62,7 @@ class View:
         self.html = widgets.HTML()
         self.image = widgets.Image(layout={"width": f"{style.SHOWN_WIDTH}px", "max_width": "100%", "display": "none"})
         self.widgets = [self.status, self.image, self.html]
+        self.content: Figure | HTML | str = ""
         self.say()
 
     def show(self, content: Figure | HTML | str) -> None:
@@ -76,6 +78,13 @@ class View:
                 "For axes, return axes.figure."
             )
         self.image.layout.display = None if isinstance(content, Figure) else "none"
+        self.content = content
+
+    def as_output(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return what is shown now, as the (data, metadata) of an output that needs no kernel."""
+        if isinstance(self.content, Figure):
+            return style.image_output(style.output_images(self.content), style.title_of(self.content))
+        return {"text/html": self.html.value}, {}
 
     def say(self, status: str = "") -> None:
         self.status.value = render("status", text=status).data
@@ -114,15 +123,30 @@ class _Panel(widgets.VBox):
         return NOT_LIVE
 
 
-def present(name: str, parts: list[Any]) -> None:
-    """Display widgets, and free those of the same cell's last run: ipywidgets keeps every one alive.
+def _snapshot(panel: _Panel, view: View) -> dict[str, Any]:
+    """Return the panel's labels and values, and what its view shows."""
+    settings = []
+    for widget in _with_parts(panel):
+        if isinstance(widget, widgets.Button):
+            settings.append({"kind": "button", "label": widget.description})
+        elif isinstance(widget, widgets.SelectionSlider):
+            fraction = widget.index / max(1, len(widget.options) - 1)
+            settings.append({"kind": "slider", "label": widget.description, "value": widget.label, "at": fraction})
+        elif getattr(widget, "description", ""):
+            settings.append({"kind": "field", "label": widget.description, "value": str(widget.value)})
+    data, metadata = view.as_output()
+    return {"settings": settings, "data": data, "metadata": metadata}
+
+
+def present(name: str, parts: list[Any], view: View) -> None:
+    """Display widgets above their view, and free those of the same cell's last run: ipywidgets keeps every one alive.
 
     `name` stands for the cell where the front end does not say which one is running.
     """
     shell = get_ipython()
     cell = running_cell_id(shell) or name
     execution = shell.execution_count if shell else object()
-    panel = _Panel(parts)
+    panel = _Panel([*parts, *view.widgets])
     earlier_execution, panels = _shown.pop(cell, (execution, []))
     if earlier_execution != execution:
         in_use = [panel, *(other for _, others in _shown.values() for other in others)]
@@ -131,7 +155,8 @@ def present(name: str, parts: list[Any]) -> None:
         panels = []
     _shown[cell] = (execution, [*panels, panel])
     kernel = psutil.Process()
-    display(panel, metadata={OWNER: {"pid": kernel.pid, "started": kernel.create_time()}})
+    metadata = {OWNER: {"pid": kernel.pid, "started": kernel.create_time()}}
+    display(panel, metadata=metadata | {SNAPSHOT: _snapshot(panel, view)} if guard.headless() else metadata)
 
 
 def _check(functions: Iterable[Any], controls: Mapping[str, Any]) -> None:
@@ -170,7 +195,7 @@ def live(draw: Callable[..., Figure | HTML | str], button: str = "", **controls:
         for control in parts:
             control.observe(lambda _: view.attempt(update), "value")
     update()
-    present(_name_of(draw), [*parts, *view.widgets])
+    present(_name_of(draw), parts, view)
 
 
 def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable[[], object]], **controls: Any) -> None:
@@ -191,4 +216,4 @@ def buttons(draw: Callable[[], Figure | HTML | str], actions: dict[str, Callable
         if guard.headless():  # nobody will click, and a broken button should fail the run
             act(action)
     view.show(draw())
-    present(_name_of(draw), [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"}), *view.widgets])
+    present(_name_of(draw), [*controls.values(), widgets.HBox(row, layout={"flex_flow": "row wrap"})], view)

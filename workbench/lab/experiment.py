@@ -178,7 +178,7 @@ class Experiment(Sizing):
         images = {kind: style.render(figure, kind) for kind in IMAGE_KINDS}
         self.store.add_chart(chart, images, source)
         if get_ipython():
-            data, metadata = style.png_output(images["png"], chart.title)
+            data, metadata = style.image_output(images, chart.title)
             display(data, metadata=metadata, raw=True)
 
     def finish(self, takeaway: str, claim: Any = None) -> None:

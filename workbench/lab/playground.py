@@ -98,7 +98,7 @@ class Playground:
         """Display the panel, and run a first race."""
         columns = widgets.HBox([widgets.VBox(own) for own in self.settings], layout={"flex_flow": "row wrap"})
         buttons = widgets.HBox([self.start_button, self.stop_button])
-        controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning, *self.view.widgets])
+        controls.present("playground", [self.prompt, self.tokens, columns, buttons, self.warning], self.view)
         self.start()
         # The next cells want its result. But the kernel takes no click while a cell runs, so Stop would come too late
         # to count: it is disabled meanwhile, and a long race goes on alone.

@@ -110,13 +110,13 @@ def execute(
     path: Path,
     parameters: dict[str, Any],
     timeout: float,
-    folder: str | None = None,
+    working_folder: str | None = None,
     env: dict[str, str] | None = None,
     **client_options: Any,
 ) -> Execution:
     """Run a notebook for at most `timeout` seconds. Its notices and its stderr are passed on to our stderr.
 
-    `folder` is the kernel's working folder and `env` its environment, if they are not to be ours.
+    `working_folder` and `env` are the kernel's, if they are not to be ours.
     """
     run = Execution(read_notebook(path))
     start = time.monotonic()
@@ -136,7 +136,7 @@ def execute(
                 coalesce_streams=True,
                 stdout_file=_Notices(),
                 stderr_file=sys.stderr,
-                resources={"metadata": {"path": folder}},
+                resources={"metadata": {"path": working_folder}},
                 kernel_manager_class=manager,
                 shutdown_kernel="immediate",
                 timeout_func=lambda _cell: max(1, math.ceil(start + timeout - time.monotonic())),

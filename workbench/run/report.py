@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from latex2mathml.converter import convert as latex_to_mathml
 from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
@@ -43,19 +44,38 @@ class Outcome:
         return list(dict.fromkeys(caveat for results in self.results for caveat in caveats(results)))
 
 
+def without_progress(printed: str) -> str:
+    """Return what a cell printed, without the lines of its progress bars."""
+    if not PROGRESS.search(printed):
+        return printed
+    return "".join(line for line in printed.splitlines(True) if line.strip() and not PROGRESS.search(line))
+
+
+def typeset(markdown: str) -> str:
+    """Turn each line of the form $$…$$ into MathML, which a browser typesets without any script."""
+
+    def mathml(formula: re.Match[str]) -> str:
+        try:
+            return f'<div class="math">{latex_to_mathml(formula[1], display="block")}</div>'
+        except Exception:  # latex2mathml has no common base for its errors. A faulty formula is shown as it was typed.
+            return formula[0]
+
+    return re.sub(r"^\$\$(.+)\$\$$", mathml, markdown, flags=re.MULTILINE)
+
+
 def _for_reading(notebook: Any) -> Any:
     """Without a kernel a widget is an empty box, so a note takes its place. Progress bars go."""
     notebook = copy.deepcopy(notebook)
     notebook.metadata.pop("widgets", None)
     notebook.cells = [cell for cell in notebook.cells if "colab" not in cell.metadata.get("tags", [])]
     for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = typeset(cell.source)
         for output in cell.get("outputs", []):
             if WIDGET in output.get("data", {}):
                 output.data = {"text/html": WIDGET_NOTE}
-            if output.output_type == "stream" and PROGRESS.search(output.text):
-                output.text = "".join(
-                    line for line in output.text.splitlines(True) if line.strip() and not PROGRESS.search(line)
-                )
+            if output.output_type == "stream":
+                output.text = without_progress(output.text)
         if "outputs" in cell:
             cell.outputs = [output for output in cell.outputs if output.get("text", True)]
     return notebook

@@ -4,7 +4,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.errors import WorkbenchError
-from workbench.lab.drawing.style import INK, LINES, MOST_BARS, canvas, colour, colours, first_of, number, styled
+from workbench.lab.drawing.style import (
+    INK,
+    LINES,
+    MOST_BARS,
+    canvas,
+    colour,
+    colours,
+    first_of,
+    footnote,
+    number,
+    styled,
+)
+from workbench.measure.machine import describe_machine, machine_text
 from workbench.results.frames import Data, from_frame
 from workbench.traffic.driver import Targets
 from workbench.traffic.play import Trace
@@ -31,6 +43,7 @@ def timelines(traces: dict[str, Trace], title: str, rows: Data = ()) -> Figure:
         axes.set_title(name, loc="left")
     grid[-1, 0].set_xlabel("time (s)")
     grid[0, 0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0, borderpad=0)
+    footnote(figure, [f"Measured here on {machine_text(describe_machine())}"])  # a trace lives only in this process
     return figure
 
 

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.lab.drawing.fonts import fallback_fonts, wrapped
+from workbench.lab.guard import headless
 from workbench.results.format import Measurement
 from workbench.results.statistics import interval_of
 
@@ -23,6 +24,7 @@ WIDTH_INCHES = 7.6
 MOST_INCHES = 20  # of height
 MOST_BARS = 48
 SHOWN_WIDTH = 720  # pixels
+SVG_KEY = "workbench_svg"
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE = "#0072B2"
 ORANGE = "#E69F00"
@@ -129,9 +131,21 @@ def colours(arms: Iterable[str]) -> dict[str, str]:
     return {arm: ink or next(free) for arm, ink in inks.items()}
 
 
-def png_output(png: bytes, description: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An image as Jupyter's (data, metadata). IPython's own Image takes no `alt` in the version that Colab has."""
-    return {"image/png": base64.b64encode(png).decode()}, {"image/png": {"width": SHOWN_WIDTH, "alt": description}}
+def output_images(figure: Figure) -> dict[str, bytes]:
+    """Render what `image_output` needs."""
+    return {kind: render(figure, kind) for kind in (("png", "svg") if headless() else ("png",))}
+
+
+def image_output(images: dict[str, bytes], description: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a rendered figure as Jupyter's (data, metadata).
+
+    IPython's own Image takes no `alt` in the version that Colab has. A headless run also stores the SVG in the
+    metadata, where no front end shows it, so that the site can offer every figure of that run for download.
+    """
+    metadata: dict[str, Any] = {"image/png": {"width": SHOWN_WIDTH, "alt": description}}
+    if headless():
+        metadata[SVG_KEY] = images["svg"].decode()
+    return {"image/png": base64.b64encode(images["png"]).decode()}, metadata
 
 
 class Canvas(Figure):
@@ -142,7 +156,7 @@ class Canvas(Figure):
     rows: list[Measurement]
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        return png_output(render(self), self.heading)
+        return image_output(output_images(self), self.heading)
 
 
 def canvas(title: str, height: float = 3.8, rows: Iterable[Measurement] = (), **grid: Any) -> tuple[Canvas, Any]:
@@ -192,15 +206,20 @@ def caption(figure: Figure, machine: str) -> None:
     if disturbed:
         notes.append("DISTURBED: other work used the CPU meanwhile")
     if notes:
-        text = wrapped(". ".join(notes) + ".", 118)
-        figure.supxlabel(text, x=0.01, ha="left", fontsize=8, color=RED if disturbed else "#555555")
+        footnote(figure, notes, is_warning=disturbed)
+
+
+def footnote(figure: Figure, sentences: list[str], is_warning: bool = False) -> None:
+    """Write small print under a figure, in place of any that it has."""
+    text = wrapped(". ".join(sentences) + ".", 118)
+    figure.supxlabel(text, x=0.01, ha="left", fontsize=8, color=RED if is_warning else "#555555")
 
 
 @styled
 def render(figure: Figure, kind: str = "png", dpi: int = 150) -> bytes:
     image = io.BytesIO()
     with fallback_fonts(figure):
-        figure.savefig(image, format=kind, dpi=dpi)
+        figure.savefig(image, format=kind, dpi=dpi, metadata={"Title": title_of(figure)})
     # A name on the chart may hold a control character, and XML allows none.
     return re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b" ", image.getvalue()) if kind == "svg" else image.getvalue()
 
