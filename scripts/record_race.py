@@ -13,6 +13,7 @@ from workbench.measure.machine import describe_machine, machine_text
 
 ROOT = Path(__file__).resolve().parents[1]
 ROUNDS = 7
+ANSWER_TOKENS = 5
 QUESTION = "What colour is the lighthouse?"
 STORY = (
     "Every summer, Ada takes the ferry to a small island in the north. It has one village, two hundred sheep and a "
@@ -23,7 +24,7 @@ STORY = (
 
 
 def run_lane(engine: wb.Engine, prompt: list[int], mode: str) -> list[dict[str, Any]]:
-    generation = wb.Generation(engine, prompt, wb.SamplingParams(10, stop="\n"), mode=mode)
+    generation = wb.Generation(engine, prompt, wb.SamplingParams(ANSWER_TOKENS), mode=mode)
     steps: list[dict[str, Any]] = []
     start = time.perf_counter()
     while not generation.finished:

@@ -8,6 +8,7 @@ from typing import Any
 
 import nbformat
 from sphinx.application import Sphinx
+from sphinx.util.console import nocolor
 from sphinx.util.docutils import docutils_namespace, patch_docutils
 
 from workbench.book import race
@@ -33,7 +34,7 @@ SETTINGS: dict[str, Any] = {
     "nb_execution_mode": "off",
     "myst_heading_anchors": 4,
     "myst_update_mathjax": False,
-    "suppress_warnings": ["toc.not_included"],
+    "suppress_warnings": ["toc.not_included", "misc.highlighting_failure"],  # Python with a notebook's ! lines
     "smartquotes": False,  # they would turn an option's two hyphens into a dash
     "html_theme": "furo",
     "html_title": "LLM workbench",
@@ -65,6 +66,7 @@ def _write_pages(lessons: list[tuple[Lesson, LessonOutputs]], repository: Reposi
 
 def _run_sphinx(sources: Path, site: Path) -> None:
     """Any warning fails the build. Most are about a link to a page or a heading that does not exist."""
+    nocolor()
     warnings = io.StringIO()
     with patch_docutils(), docutils_namespace():
         Sphinx(sources, None, site, sources.with_name("doctrees"), "html", SETTINGS, None, warnings).build()

@@ -15,7 +15,8 @@ DOWNLOADS = "run-it"  # the site's folder of notebooks without outputs
 
 def html_cell(html: str, source: str = "", folded_as: str = "") -> Any:
     """Return a code cell with this output. MyST-NB shows its `source`, folds it behind a label, or leaves it out."""
-    cell = new_code_cell(source, outputs=[new_output("display_data", {"text/html": str(html)})] if html else [])
+    outputs = [new_output("display_data", {"text/html": str(html)})] if html else []
+    cell = new_code_cell(source or "pass", outputs=outputs)  # MyST-NB would skip an empty cell, outputs and all
     if not source:
         cell.metadata.tags = ["remove-input"]
     elif folded_as:
