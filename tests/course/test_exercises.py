@@ -57,6 +57,8 @@ SLIPS = {
     "mix_experts": ("shares.sum(axis=1, keepdims=True)", "np.exp(scores).sum(axis=1, keepdims=True)", "add up to 1"),
     "state_in_tokens": ("16 * 2 * 4", "16 * 4", "both a key and a value"),
     "best_checkpoints": ("sorted(cuts)", "sorted(set(cuts))", "counts several times"),
+    "tpot_from_chunks": ("(21 - 1)", "(6 - 1)", "gap between chunks"),
+    "read_stream": ("[:-1]", "", "JSONDecodeError"),
     "prefix_tree": ("min(found, len(prompt) - 1)", "found", "expected ([0, 1], 2)"),
     "speculative_loop": ("start + kept, -1", "start + len(rows), -1", "cells removed"),
 }

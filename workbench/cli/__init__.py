@@ -7,7 +7,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from workbench.cli import batch, bench, estimate, generate, gpu_check, lessons, load_flags, marks, models, perplexity
+from workbench.cli import (
+    batch,
+    bench,
+    estimate,
+    generate,
+    gpu_check,
+    lessons,
+    load_flags,
+    marks,
+    models,
+    perplexity,
+    serve,
+)
 from workbench.cli.llama_bench import Parser, with_layer_lists_joined
 from workbench.errors import WorkbenchError
 from workbench.files import announce
@@ -24,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a later release adds a flag.
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
-    for module in (lessons, marks, batch, generate, bench, load_flags, estimate, gpu_check, perplexity, models):
+    for module in (lessons, marks, batch, generate, serve, bench, load_flags, estimate, gpu_check, perplexity, models):
         module.add_commands(command)
     return top
 

@@ -49,7 +49,8 @@ def _at_no_rate(found: Capacity, lowest: Report, targets: Targets) -> Finding:
 
 def _misses_alone(report: Report, targets: Targets) -> bool:
     """Whether the targets were missed although a request rarely met another."""
-    return not report.meets(targets) and report.rate * float(np.median(report.times("latency"))) < 1 / 4
+    latencies = [request.end - request.arrival for request in report.requests]
+    return not report.meets(targets) and report.rate * float(np.median(latencies)) < 1 / 4
 
 
 def search_finding(reports: Sequence[Report], targets: Targets, available: int, seconds: float) -> Finding:

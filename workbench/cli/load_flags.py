@@ -58,7 +58,14 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
 def _add_server(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the server")
     add = group.add_argument
-    add("-m", "--model", help=MODEL_HELP)
+    add("--url", help="measure this OpenAI-compatible server; its API key comes from WORKBENCH_API_KEY")
+    add(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help="with --url: a request fails after this long a silence (default: 120)",
+    )
+    add("-m", "--model", help=f"{MODEL_HELP}; with --url, the server's name for it")
     add("--type", type=str.lower, metavar="TYPE", help="weight type (default: a GGUF file's own, otherwise f16)")
     add_kv_type(parser)
     add("--backend", choices=BACKENDS, default="numba")

@@ -12,10 +12,13 @@ from workbench.cache.cells import MAX_SEQS
 from workbench.cli.estimate import chosen_device
 from workbench.cli.load_finding import rate_text, rates_finding, search_finding
 from workbench.cli.options import print_table
+from workbench.cost.calibration import DEFAULT_SECONDS as CALIBRATION_SECONDS
 from workbench.cost.calibration import calibrate
 from workbench.cost.devices import find_device
 from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
+from workbench.cost.server_fit import calibrate_server
 from workbench.cost.simulator import checked_cells, max_sequences, simulate
+from workbench.cost.step_model import StepModel
 from workbench.engine.engine import Engine
 from workbench.engine.model_runner import LongContextWarning
 from workbench.errors import WorkbenchError, real_number, whole_number
@@ -29,6 +32,8 @@ from workbench.outputs import check_inputs_are_safe, locked_file
 from workbench.sources.loader import load
 from workbench.traffic.capacity import DEFAULT_SECONDS, LONG_RUN, Capacity, Server, sweep_rates
 from workbench.traffic.driver import Report, Targets, check_workload, exact, percent
+from workbench.traffic.http_findings import http_warnings
+from workbench.traffic.remote import Remote, connect
 from workbench.traffic.steady_state import FEWEST_TO_BE_SURE, judge
 from workbench.traffic.trace_files import read_trace
 from workbench.traffic.workloads import Workload
@@ -37,6 +42,9 @@ RANDOM_FLAGS = ("prompt_tokens", "answer_tokens", "burstiness", "prefix_tokens",
 TRACE_FLAGS = ("time_unit", "block_tokens")
 REAL_REQUESTS = FEWEST_TO_BE_SURE  # at rates that the user names
 WHOLE_TRACE = 1_000_000  # the most requests that a simulation plays unless it is asked for more
+# The flags that set up an engine or a simulation, with their defaults. With --simulate, a server takes the second kind.
+ENGINE_FLAGS = {"type": None, "kv_type": None, "backend": "numba", "device": "auto", "threads": None}
+SCHEDULER_FLAGS = {"context": None, "policy": "chunked", "budget": None, "preempt": False, "share_prefixes": False}
 USUAL_REQUESTS_AT_ONCE = 16
 COLUMNS = ("TTFT, median", "TTFT, p90", "TPOT, median", "TPOT, p90", "throughput", "goodput")
 
@@ -115,6 +123,15 @@ def _engine(arguments: Namespace, workload: Workload) -> Engine:
     return engine
 
 
+def _remote(arguments: Namespace, is_device: bool) -> Remote:
+    if is_device:
+        raise WorkbenchError("--url names a server, and not a device. To simulate that server, give --simulate alone.")
+    unused = ENGINE_FLAGS | (SCHEDULER_FLAGS if arguments.simulate is None else {})
+    if given := [name for name, default in unused.items() if getattr(arguments, name) != default]:
+        raise WorkbenchError(f"--{given[0].replace('_', '-')} cannot change the server at --url. Leave it out.")
+    return connect(arguments.url, arguments.model, arguments.timeout)
+
+
 def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     """How a workload is served, and what a reader must know of its figures."""
     device = chosen_device(arguments.simulate, arguments)
@@ -125,7 +142,16 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     }
     if arguments.budget is not None:
         options["budget"] = whole_number("--budget", arguments.budget, 1)
-    if device:
+    if arguments.url is not None:
+        remote = _remote(arguments, device is not None)
+        if arguments.simulate is None:
+            return remote.serve, ""
+        steps: StepModel = calibrate_server(remote, CALIBRATION_SECONDS)
+        options["cells"] = arguments.context
+        announce(repr(steps))
+    elif arguments.timeout is not None:
+        raise WorkbenchError("--timeout is for a server at --url. Leave it out.")
+    elif device:
         kv_type = arguments.kv_type or DEFAULT_KV_TYPE
         steps = estimate(arguments.model, device, arguments.type, kv_type=kv_type, context=workload.longest).steps
         options["cells"] = checked_cells(steps, workload, arguments.context)  # the same in every test of a search
@@ -141,7 +167,8 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
 
 
 def _print(reports: Sequence[Report], targets: Targets, highest: float | None) -> None:
-    lines = [["requests/s", *COLUMNS, "within the targets", "preemptions", "in a long run"]]
+    others = ("failed", "sent late, p99") if "server" in reports[0].conditions else ("preemptions",)
+    lines = [["requests/s", *COLUMNS, "within the targets", *others, "in a long run"]]
     for report in reports:
         cells = {row.metric: f"{number(row.median)} {row.unit}" for row in load_rows([report], targets)}
         cells["within the targets"] = percent(report.attainment(targets))
@@ -186,6 +213,8 @@ def load_test(arguments: Namespace) -> None:
         run.keep_rows("all at once" if not has_rate else "search" if searched else "load", load_rows([report], targets))
         pace = f"at {rate_text(own.rate)} a second" if has_rate else "all at once"
         announce(f"{len(own):,} requests {pace}: {percent(report.attainment(targets))} within the targets.")
+        for warning in http_warnings([report]):
+            announce(f"warning: {warning}")
         return report
 
     with locked_file(run.folder / "load"):  # two tests in one folder would keep setting each other's files aside
@@ -197,10 +226,14 @@ def load_test(arguments: Namespace) -> None:
         else:
             reports = list(map(kept, given))
             finding = rates_finding(reports, targets)
-        if len(reports) > 1:
+        if len(reports) > 1 and any(report.answered for report in reports):
             title = "Estimate: " * simulated + finding.headline
             run.show("curves", load_curves(load_rows(reports, targets), targets, title))
             _keep_capacity(run, finding.capacity, reports)
-        _print(reports, targets, finding.capacity.rate)
+        if reports:
+            _print(reports, targets, finding.capacity.rate)
+            if reports[0].conditions.get("client") == "same machine":
+                doubt = " The client shared this machine's cores with the server."
+        doubt += "".join(f" {warning}" for warning in http_warnings(reports))
         run.finish(f"{finding.headline}. {finding.detail}{doubt}")
     announce(f"The results are in {arguments.output}.")

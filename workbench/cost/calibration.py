@@ -189,10 +189,24 @@ def fit_to_steps(first: Fit) -> Fit:
     return replace(guess, rates=_fitted(guess, sizes, times), error=statistics.median(misses))
 
 
-def calibrate(engine: Engine, seconds: float = DEFAULT_SECONDS) -> Fit:
-    """Takes about so many seconds, but at least one round of its steps. The engine's own cache is left alone."""
+def calibrate(engine: Engine | str, seconds: float = DEFAULT_SECONDS, *, model: str | None = None) -> StepModel:
+    """Fit the step model to an engine, or to the server at a URL. `model` chooses among that server's models.
+
+    It takes about `seconds`, but at least one round of its timings. An engine's own cache is left alone.
+    """
+    if isinstance(engine, str):
+        from workbench.cost.server_fit import calibrate_server  # `import workbench` must not load aiohttp
+        from workbench.traffic.remote import connect
+
+        return calibrate_server(connect(engine, model), real_number("seconds", seconds, 0))
     if not isinstance(engine, Engine):
-        raise WorkbenchError(f"calibrate takes an engine, such as wb.Engine(model), not {engine!r:.60}.")
+        raise WorkbenchError(f"calibrate takes an engine, such as wb.Engine(model), or a URL, not {engine!r:.60}.")
+    if model is not None:
+        raise WorkbenchError("model is for a server's URL. With an engine, leave it out.")
+    return _calibrate_engine(engine, seconds)
+
+
+def _calibrate_engine(engine: Engine, seconds: float) -> Fit:
     end = time.perf_counter() + real_number("seconds", seconds, 0)
     steps = _steps_for(engine, seconds)
     timers = step_timers(engine.resized(1, _hollow(engine.model)), [[(1, 0, 1)]]) + step_timers(engine, steps)

@@ -199,6 +199,8 @@ def checked_cells(steps: StepModel, workload: Workload, cells: int | None) -> in
         )
     if cells is None:
         cells = _cells_for(steps, [call.prompt_tokens + call.answer_tokens for call in workload.calls])
+    if cells is None:  # a client cannot see the size of a server's cache, so it is taken to be no limit
+        cells = steps.max_sequences * workload.longest
     cells = whole_number(f"With {steps.name}, cells", cells, 1, most)
     check_workload(workload, cells)
     return cells
@@ -236,6 +238,8 @@ def simulate(
         "preempt": truth_value("preempt", preempt),
         "admission": admission,
     }
+    if decode_machines and model.request_seconds:
+        raise WorkbenchError("A fit to a server does not know how large K and V are. Leave decode_machines out.")
     if decode_machines:
         prompts = workload.asking(1)
         firsts = _on_machines(model, cells, prompts, machines - decode_machines, policy, budget, **options)
@@ -244,6 +248,8 @@ def simulate(
         )
     else:
         requests = _on_machines(model, cells, workload, machines, policy, budget, **options)
+    if model.request_seconds:
+        requests = [replace(own, token_times=own.token_times + model.request_seconds) for own in requests]
     conditions = {"cost_model": model.name} | settings(workload, policy, budget, cells, **options)
     if machines > 1:
         conditions |= {"machines": machines, "decode_machines": decode_machines}

@@ -64,6 +64,7 @@ class StepModel:
     cells: int | None = None  # that the engine has, or that fit on the device if every layer keeps every token
     budget: int = DEFAULT_BUDGET  # the token budget that a simulation has by default
     max_sequences: int = MAX_SEQS  # that the engine can have under way at once
+    request_seconds: float = 0.0  # that a request to a server spends outside the steps, as in the network
 
     @cached_property
     def cell_bytes(self) -> int:

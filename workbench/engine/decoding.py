@@ -19,6 +19,7 @@ from workbench.cache.uninterruptible import uninterruptible
 from workbench.cache.views import Prepared
 from workbench.engine import sampler
 from workbench.engine.model_runner import ModelRunner, non_finite_logits
+from workbench.engine.scoring import score_prompt
 from workbench.engine.sequence import Logprobs, Sequence
 from workbench.engine.speculation import Draft, accept, propose
 from workbench.engine.step import Step
@@ -34,6 +35,7 @@ class Scheduled:
     draft: Draft  # it has no tokens unless the sequence speculates
     sampled: list[int] = field(default_factory=list)  # one token, and one more for each draft token that is accepted
     logprobs: list[Logprobs] = field(default_factory=list)  # of those, if they were asked for
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # only if the prompt is being scored
     error: Exception | None = None
 
     @property
@@ -74,8 +76,10 @@ def advance(runner: ModelRunner, plan: Iterable[tuple[Sequence, int]], spare_row
 
     # 4. Sample. A failure here, such as NaN logits or a faulty logits processor, ends only its own sequence.
     for part in batch:
+        own = list(itertools.islice(outputs, part.logit_rows))
         try:
-            _sample(part, list(itertools.islice(outputs, part.logit_rows)), as_tokens)
+            part.prompt_logprobs = score_prompt(part.sequence, len(part.inputs), own)
+            _sample(part, own, as_tokens)
         except Exception as error:
             part.error = error
 
@@ -154,6 +158,8 @@ def _commit(cache: KVCache, prepared: Prepared, batch: list[Scheduled]) -> None:
             continue
         if sequence.decoding:  # statistics, from which a reader works out the acceptance rate
             sequence.checks.append((len(part.draft.tokens), part.accepted_drafts))
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += part.prompt_logprobs
         sequence.computed += part.rows_to_keep
         surplus = sequence.extend_answer(part.sampled, part.logprobs)  # this may finish the sequence
         if surplus:  # a stop string has ended the answer among the accepted draft tokens

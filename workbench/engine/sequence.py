@@ -49,11 +49,14 @@ class Sequence:
         self.top_logprobs: list[dict[int, float]] | None = None if params.logprobs is None else []
         self.detokenizer = Detokenizer(model.tokenizer, params.stop) if model else None
         self.checks: list[tuple[int, int]] = []  # for each decode step: (draft tokens, accepted draft tokens)
+        self.prompt_logprobs: list[Logprobs] | None = None  # from its second token on, if the prompt is scored
 
         # Its end
         self.limit = params.max_tokens  # the most tokens in the answer. A load test may lower it.
         self.end_tokens = model.tokenizer.end_tokens if model else frozenset()
         self.finish_reason = None if params.max_tokens else "length"  # or "stop", "abort" or "error"
+        self.end_token: int | None = None  # the one that ended the answer, if any did
+        self.end_logprobs: Logprobs | None = None
         self.error: Exception | None = None  # what went wrong, if the reason is "error"
 
         # For the sampler
@@ -91,7 +94,8 @@ class Sequence:
     def needs_logits(self) -> bool:
         """Whether it has options that only the host's sampler can apply."""
         params = self.params
-        return bool(self.has_penalties or params.logits_processors or self.grammar or params.logprobs is not None)
+        wants_logprobs = params.logprobs is not None or self.prompt_logprobs is not None
+        return bool(self.has_penalties or params.logits_processors or self.grammar or wants_logprobs)
 
     @functools.cached_property
     def distinct_prompt_tokens(self) -> NDArray[np.int64]:
@@ -104,9 +108,18 @@ class Sequence:
         return of_prompt + self.tokens[start : start + most - len(of_prompt)]
 
     def next_rows(self, most: int) -> tuple[list[int], list[bool]]:
-        """Return up to `most` pending tokens for a step, and whether each wants logits. Only the very last one does."""
+        """Return up to `most` pending tokens for a step, and whether each wants logits. The very last one does."""
         tokens = self.pending_tokens(most)
-        return tokens, [False] * (len(tokens) - 1) + [len(tokens) == self.pending]
+        want_logits = [False] * (len(tokens) - 1) + [len(tokens) == self.pending]
+        for position in self.positions_to_score(len(tokens)):
+            want_logits[position - self.computed] = True
+        return tokens, want_logits
+
+    def positions_to_score(self, rows: int) -> range:
+        """Return those of its next `rows` rows whose logits `scoring.py` needs. Usually there are none."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), min(self.computed + rows, len(self.prompt) - 1))
 
     def uniform(self, ahead: int, purpose: Purpose = Purpose.SAMPLE) -> float:
         """Return a random number in [0, 1) for the output position that lies `ahead` of the next one.
@@ -128,6 +141,8 @@ class Sequence:
             if self.finished:
                 return len(tokens) - number
             if token in self.end_tokens:
+                self.end_token = token
+                self.end_logprobs = logprobs[number] if logprobs else None
                 self.finish("stop")
                 continue
             self.tokens.append(token)

@@ -33,6 +33,7 @@ from workbench.model.config import Config
 from workbench.model.formats import WEIGHT_TYPES
 from workbench.results.frames import predicted, speedup
 from workbench.results.statistics import ratio_text
+from workbench.server.running import serving
 from workbench.serving.policies import POLICIES
 from workbench.sources.loader import load_slice
 from workbench.sources.synth import SHAPES
@@ -40,7 +41,7 @@ from workbench.traffic.capacity import capacity, highest_rate, sweep_rates
 from workbench.traffic.driver import Targets
 from workbench.traffic.play import Arrival, play
 from workbench.traffic.trace_files import read_trace
-from workbench.traffic.workloads import Workload
+from workbench.traffic.workloads import Call, Workload
 
 if TYPE_CHECKING:
     from workbench.course.exercises import check, exercise
@@ -56,6 +57,7 @@ __all__ = [
     "WEIGHT_TYPES",
     "Arm",
     "Arrival",
+    "Call",
     "Config",
     "Cost",
     "Experiment",
@@ -103,6 +105,7 @@ __all__ = [
     "recorded_on_gpus",
     "same_answer",
     "serve",
+    "serving",
     "shipped_prompt",
     "simulate",
     "size_text",

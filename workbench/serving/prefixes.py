@@ -71,8 +71,8 @@ class PrefixCache:
         self._running_prompts.remove(request.seq)
 
     def match(self, request: Request) -> Match:
-        """Find the longest prefix to share. The prompt's last token is left out, because its logits are needed."""
-        ids = request._prompt_array[: 0 if request._doubts_prefix else -1]
+        """Find the longest prefix to share."""
+        ids = request._shareable
         source, cached = self.longest_kept(ids)
         leader = None
         coming = 0

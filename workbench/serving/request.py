@@ -61,6 +61,8 @@ class Request(Sequence, Timed):
         self.priority: float = 0  # lower goes first
         self.arrival = 0.0
         self.token_times = []
+        self.admitted: float | None = None  # the second at which it first started
+        self.cached_tokens = 0  # of its prompt, that it then found in the cache
         self.preemptions = 0
         self._number = 0  # how many requests its scheduler had before it
         self._shares_prefix = False  # whether it has cells that another request computed
@@ -86,7 +88,7 @@ class Request(Sequence, Timed):
         else:
             super().finish(reason, error)
 
-    def _unstreamed(self) -> Output | None:
+    def take_output(self) -> Output | None:
         """Return what has not been streamed yet, if anything, and count it as streamed."""
         token_count, piece_count, reason = self._streamed
         if (token_count, reason) == (len(self.tokens), self.finish_reason):
@@ -99,6 +101,13 @@ class Request(Sequence, Timed):
     def _prompt_array(self) -> NDArray[np.int32]:
         """The prompt, in a form that is quick to compare with others."""
         return np.array(self.prompt, np.int32)
+
+    @property
+    def _shareable(self) -> NDArray[np.int32]:
+        """The start of the prompt that may come from the cache. Rows that need logits have to run again."""
+        if self._doubts_prefix:
+            return self._prompt_array[:0]
+        return self._prompt_array[: -1 if self.prompt_logprobs is None else len(self.prompt_logprobs)]
 
     @property
     def _most_cells_to_come(self) -> int:

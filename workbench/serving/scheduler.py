@@ -8,7 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -27,6 +27,12 @@ DEFAULT_BUDGET = 64
 WORTH_WAITING = 16  # a request waits for another to prefill their common prefix if that has at least this many tokens
 ALL_SEQS = frozenset(range(MAX_SEQS))
 NOT_ALONE = "Something else has filled the scheduler's engine. Give the scheduler one of its own."
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    cells: int  # that running requests hold. Cached prefixes do not count, because they give way.
 
 
 class Scheduler:
@@ -81,6 +87,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    def load(self) -> Load:
+        with self.lock:
+            cells = self.engine.context - self._cache.free - self._cache.held_only_by(self._prefixes.kept)
+            return Load(len(self._running), len(self._waiting), cells)
+
     def submit(
         self,
         prompt: str | ArrayLike,
@@ -88,6 +99,7 @@ class Scheduler:
         temperature: float = 0.0,
         *,
         priority: float = 0,
+        score_prompt: bool = False,
         arrival: float | None = None,
         answer_tokens: int | None = None,
         **sampling: Any,
@@ -95,8 +107,10 @@ class Scheduler:
         """Queue a request, and return it. A request that could not fit even alone is refused.
 
         `sampling` takes every option of `wb.SamplingParams`, such as seed, stop or json_schema. A lower `priority` is
-        admitted earlier and preempted later. The other two arguments are for load tests: `arrival` is the past second
-        at which the request really came, and `answer_tokens` is a length at which it ends, whatever the model says.
+        admitted earlier and preempted later. `score_prompt` fills the request's `prompt_logprobs`.
+
+        The other two arguments are for load tests: `arrival` is the past second at which the request really came, and
+        `answer_tokens` is a length at which it ends, whatever the model says.
         """
         params = SamplingParams(whole_number("max_tokens", max_tokens, 1), temperature, **sampling)
         real_number("priority", priority, -math.inf)
@@ -110,6 +124,8 @@ class Scheduler:
         request = self._executor.make_request(prompt, params)
         request.arrival = arrival
         request.priority = priority
+        if truth_value("score_prompt", score_prompt):
+            request.prompt_logprobs = []
         if answer_tokens is not None:
             if params.has_grammar:
                 raise WorkbenchError("A grammar decides where its answer ends. Leave answer_tokens out.")
@@ -175,7 +191,7 @@ class Scheduler:
                 self.step()
                 continue
             del self._to_stream[request := next(iter(self._to_stream))]
-            if output := request._unstreamed():
+            if output := request.take_output():
                 yield output
         self._streaming = False
 
@@ -228,6 +244,9 @@ class Scheduler:
         request.state = "running"
         request.seq = seq
         request.computed = shared
+        if request.admitted is None:
+            request.admitted = self.clock()
+            request.cached_tokens = shared
         request._shares_prefix = shared > 0
         self._cache.expect_prompt(seq, request.pending_tokens(request.pending))
         self._waiting.remove(request)

@@ -1,10 +1,16 @@
 """Check a conversation, and have a model's own template turn it into text."""
 
+import atexit
+import contextlib
+import functools
 import json
+import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import numpy as np
@@ -65,20 +71,50 @@ def map_text(change: Callable[[str], str], value: Any) -> Any:
     return map_text(change, value.item()) if isinstance(value, np.bool_ | np.number) else change(str(value))
 
 
+class _Renderer:
+    """The process that renders templates. It starts with the first chat, and serves all later ones, one at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: Any = None
+        atexit.register(self._stop)
+
+    def ask(self, request: dict[str, Any]) -> dict[str, str]:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._stop()
+                command = [sys.executable, "-P", str(Path(__file__).with_name("chat_renderer.py"))]
+                self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+            limit = threading.Timer(TIME_LIMIT, self._process.kill)
+            limit.start()
+            line = b""
+            try:
+                with contextlib.suppress(OSError):  # the process has ended
+                    self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                    self._process.stdin.flush()
+                    line = self._process.stdout.readline()
+            finally:
+                limit.cancel()
+                if not line.endswith(b"\n"):  # also after Ctrl-C, or the next chat would get this one's text
+                    self._stop()
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        return {"error": f"it ran out of memory, or did not end within {TIME_LIMIT} s"}
+
+    def _stop(self) -> None:
+        if self._process:
+            with contextlib.suppress(OSError), self._process as process:  # this closes its pipes, and waits for it
+                process.kill()
+        self._process = None
+
+
+_renderer = functools.cache(lambda pid: _Renderer())  # a forked process must not share its parent's pipes
+
+
 def render(template: Any, variables: dict[str, Any]) -> str:
     if not isinstance(template, str) or not template:
         raise WorkbenchError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
-    command = [sys.executable, "-P", str(Path(__file__).with_name("chat_renderer.py"))]
-    request = json.dumps({"template": template, "variables": variables})
-    try:
-        done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=TIME_LIMIT)
-        reply = (
-            {"error": f"its process ended with status {done.returncode}"}
-            if done.returncode
-            else json.loads(done.stdout)
-        )
-    except subprocess.TimeoutExpired:
-        reply = {"error": f"it did not end within {TIME_LIMIT} s"}
+    reply = _renderer(os.getpid()).ask({"template": template, "variables": variables})
     if "error" in reply:
         raise WorkbenchError(f"The model's chat template failed: {reply['error']}. A plain prompt still works.")
     return reply["text"]

@@ -1,13 +1,14 @@
 """Render a chat template in Jinja's sandbox. A template is a stranger's program, so this runs as a process of its own,
-which can be stopped. JSON in, JSON out; it imports nothing of the workbench, so it starts fast."""
+which can be stopped. It answers each line of JSON with one, and imports nothing of the workbench, so it starts fast."""
 
 import contextlib
+import functools
 import json
 import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import nodes
+from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -30,14 +31,19 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def render(template: str, variables: dict[str, Any]) -> str:
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> Template:
     """With the settings and helpers that templates written for transformers expect."""
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
     )
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    text = jinja.from_string(template).render(variables)
+    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return jinja.from_string(template)
+
+
+def render(template: str, variables: dict[str, Any]) -> str:
+    text = _compiled(template).render(variables)
     if len(text) > MAX_GROWTH + 2 * len(json.dumps(variables)):
         _refuse("its output is absurdly long")
     return text
@@ -48,8 +54,9 @@ if __name__ == "__main__":
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-    try:
-        reply = {"text": render(**json.load(sys.stdin))}
-    except Exception as error:
-        reply = {"error": f"{type(error).__name__}: {error}"[:300]}
-    json.dump(reply, sys.stdout)
+    for line in sys.stdin:
+        try:
+            reply = {"text": render(**json.loads(line))}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}"[:300]}
+        print(json.dumps(reply), flush=True)

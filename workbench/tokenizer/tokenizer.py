@@ -5,6 +5,7 @@ import functools
 import re
 import unicodedata
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -49,8 +50,8 @@ class Tokenizer:
         is_spm = kind == "llama"
         self._spellings: list[str] = file.get_list("tokenizer.ggml.tokens", str)
         self._types: list[int] = self._per_token(file, "token_type", TokenType.NORMAL.value)
-        self._template = file.metadata.get(TEMPLATE, file.metadata.get(f"{TEMPLATE}.default"))
-        self._tool_template = file.metadata.get(f"{TEMPLATE}.tool_use", self._template)
+        self.chat_template = file.metadata.get(TEMPLATE, file.metadata.get(f"{TEMPLATE}.default"))
+        self._tool_template = file.metadata.get(f"{TEMPLATE}.tool_use", self.chat_template)
 
         def named(role: str, spm_default: int | None = None) -> int | None:
             token = file.get(key := f"tokenizer.ggml.{role}_token_id", int, spm_default if is_spm else None)
@@ -75,6 +76,8 @@ class Tokenizer:
         self._find_all = _finder(self._literal)
         control = {spelling: token for spelling, token in self._literal.items() if self._types[token] in CONTROL}
         self._find_control = _finder(control)
+        openers = {spelling[0] for spelling in control if not spelling[0].isalnum() and not spelling[0].isspace()}
+        self._find_opener = re.compile(_finder(openers).pattern + r"(/?\w+[>\]])?")
         self._find_user_defined = _finder(self._literal.keys() - control.keys())
         markup = gemma4.MARKUP & self._literal.keys() if kind == "gemma4" else set()
         self._find_control_or_markup = _finder(control.keys() | markup)
@@ -180,10 +183,30 @@ class Tokenizer:
         for message, original in zip(given["messages"], typed["messages"], strict=True):
             if message["role"] == "assistant" and "content" in message:  # the template looks for its reasoning
                 message["content"] = hidden(original["content"], self._find_control)
-        template = self._template if given["tools"] is None else self._tool_template
+        template = self.chat_template if given["tools"] is None else self._tool_template
         _check_text(text := chat.render(template, self._named_tokens() | given))
+        self._check_no_control_token_was_assembled(template, given, text)
         # transformers leaves BOS to the template. llama.cpp, for which other files are made, adds it if it is missing.
         return self._with_bos(self._encode(text, True, stand_ins), self._add_bos and not self._pipeline)
+
+    def _check_no_control_token_was_assembled(self, template: str, given: dict[str, Any], text: str) -> None:
+        """Refuse typed pieces that the template has made into a control token, as by deleting the text between them.
+
+        The chat is rendered again without the characters that start control tokens, such as "<". That must not change
+        which control tokens there are. A tag that the template itself looks for, such as </think>, is left as it is.
+        """
+
+        def defuse(found: re.Match[str]) -> str:
+            return found[0] if len(found[0]) > 1 and found[0] in template else "?" + found[0][1:]
+
+        defused = chat.map_text(lambda typed: self._find_opener.sub(defuse, typed), given)
+        if defused != given:
+            other = chat.render(template, self._named_tokens() | defused)
+            if surplus := Counter(self._find_control.findall(text)) - Counter(self._find_control.findall(other)):
+                raise WorkbenchError(
+                    f"The chat template would join pieces of a message into the control token {min(surplus)}. "
+                    "Reword the message."
+                )
 
     def _named_tokens(self) -> dict[str, str]:
         if self._pipeline:

@@ -94,7 +94,9 @@ class _OutOfTime(Exception):
 class _Round:
     """Tests of one length at several rates."""
 
-    def __init__(self, serve: Server, workload: Workload, targets: Targets, lightest: float, deadline: float) -> None:
+    def __init__(
+        self, serve: Server, workload: Workload, targets: Targets, lightest: float, deadline: float, waits: bool
+    ) -> None:
         self.reports: dict[float, Report] = {}
         self.judged: dict[float, Judgement] = {}
         self._serve = serve
@@ -102,13 +104,14 @@ class _Round:
         self._targets = targets
         self._lightest = lightest
         self._deadline = deadline
+        self._waits = waits  # whether a test really waits for its arrivals, so that a light load takes long
         self._resolution = 1 + max(0.02, 1.5 / math.sqrt(len(workload)))  # a finer one would only measure luck
 
     def test(self, rate: float) -> float:
         """Judge a round rate near this one, and return it."""
         rate = _tidy(max(rate, self._lightest), 3)
         if rate not in self.reports:
-            if monotonic() > self._deadline:
+            if monotonic() + self._waits * len(self._workload) / rate > self._deadline:
                 raise _OutOfTime
             self.reports[rate] = self._serve(self._workload.at_rate(rate))
             self.judged[rate] = judge(self.reports[rate], self._targets)
@@ -196,10 +199,15 @@ def sweep_rates(
         return instance_of("What the function returns", serve(own), Report, "a report from lab.serve or lab.simulate")
 
     at_once = checked(workload.first(AT_ONCE).scaled(time=0))
+    if not at_once.answered:
+        raise WorkbenchError(
+            f"All {len(at_once.requests)} requests of a first test failed: {at_once.requests[0].error}."
+        )
+    waits = at_once.requests[0].over_http is not None
     may_grow = at_once.origin == "estimated" and workload.recipe is not None
     if may_grow and requests is None:
         workload = workload.extended(LONG_RUN)
-    saturation = len(at_once.requests) / at_once.seconds
+    saturation = len(at_once.answered) / at_once.seconds
     lightest = _tidy(max(1e-6, LIGHTEST_LOAD * saturation), 3)
     guess = saturation / 1.5
     step = 1.5
@@ -211,7 +219,7 @@ def sweep_rates(
     try:
         while True:
             started = monotonic()
-            current = _Round(checked, workload.asking(workload.asked).first(length), targets, lightest, deadline)
+            current = _Round(checked, workload.asking(workload.asked).first(length), targets, lightest, deadline, waits)
             guess = current.search(guess, step)
             step = 1 + max(0.04, 1.5 / math.sqrt(length))
             finished = current

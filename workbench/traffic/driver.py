@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +28,41 @@ def percent(share: float) -> str:
     return f"{exact(math.floor(10_000 * share + 1e-9) / 100)}%"
 
 
+class HttpDetails(NamedTuple):
+    """What a client knows about a request beside its tokens' times."""
+
+    late: float  # seconds from its planned arrival until the client sent it
+    chunk_times: NDArray[np.float64] = np.empty(0)
+    prompt_tokens: int = 0  # by the server's count
+    cached_tokens: int = 0
+    planned_prompt_tokens: int = 0
+    surplus_tokens: int = 0  # that the answer had beyond what was asked for. A shorter answer makes this negative.
+    error: str | None = None
+    failed_at: float = 0.0
+
+
 @dataclass(frozen=True)
 class Served(Timed):
-    """What is kept of a request that has ended."""
+    """What is kept of a request that has ended. One that has failed has no token times."""
 
     arrival: float
     token_times: NDArray[np.float64]
     preemptions: int = 0
+    over_http: HttpDetails | None = None
+
+    @property
+    def error(self) -> str | None:
+        return self.over_http.error if self.over_http else None
+
+    @property
+    def end(self) -> float:
+        """The second of its last token, or of its failure."""
+        return self.over_http.failed_at if self.over_http and self.error else float(self.token_times[-1])
+
+    @property
+    def itl(self) -> list[float]:
+        """Over HTTP, these are the gaps between chunks, which are all that a client can see."""
+        return np.diff(self.over_http.chunk_times if self.over_http else self.token_times).tolist()
 
 
 @dataclass(frozen=True)
@@ -62,7 +90,9 @@ class Targets:
         return " and ".join(limits) or "no limit"
 
     def met_by(self, request: Timed) -> bool:
-        """An answer of one token has no TPOT, and so cannot miss that limit."""
+        """A failed request misses. An answer of one token has no TPOT, and so cannot miss that limit."""
+        if getattr(request, "error", None):
+            return False
         return all((getattr(request, name) or 0) <= limit for name, limit in self.limits.items())
 
     def reached_by(self, attainment: float) -> bool:
@@ -80,12 +110,19 @@ class Report:
     disturbed: bool = False
 
     def __repr__(self) -> str:
-        return f"<Report, {self.origin}: {len(self.requests):,} requests in {self.seconds:,.1f} s>"
+        failed = len(self.requests) - len(self.answered)
+        failures = f", of which {failed:,} failed" if failed else ""
+        return f"<Report, {self.origin}: {len(self.requests):,} requests in {self.seconds:,.1f} s{failures}>"
+
+    @property
+    def answered(self) -> list[Served]:
+        """The requests that have not failed."""
+        return [request for request in self.requests if not request.error]
 
     @property
     def seconds(self) -> float:
         """From the first arrival to the last token."""
-        return float(max(r.token_times[-1] for r in self.requests) - min(r.arrival for r in self.requests))
+        return float(max(r.end for r in self.requests) - min(r.arrival for r in self.requests))
 
     @property
     def throughput(self) -> float:
@@ -99,7 +136,7 @@ class Report:
     def times(self, name: str) -> NDArray[np.float64]:
         """Each request's "ttft", "tpot" or "latency"; or with "itl" all their gaps, pooled."""
         if one_of("The time", name, ("ttft", "tpot", "itl", "latency")) == "itl":
-            return np.concatenate([np.diff(request.token_times) for request in self.requests])
+            return np.concatenate([request.itl for request in self.requests])
         return np.array([time for request in self.requests if (time := getattr(request, name)) is not None])
 
     def attainment(self, targets: Targets) -> float:

@@ -83,9 +83,9 @@ def _occupancy(report: Report) -> _Occupancy:
     The second token counts, because with separate decode machines the queue can form after the first.
     """
     arrivals = np.array([request.arrival for request in report.requests])
-    starts = np.array([request.token_times[:2][-1] for request in report.requests])
-    ends = np.array([request.token_times[-1] for request in report.requests])
-    quickest = (starts - arrivals).min()
+    starts = np.array([request.end if request.error else request.token_times[:2][-1] for request in report.requests])
+    ends = np.array([request.end for request in report.requests])
+    quickest = min((request.token_times[:2][-1] - request.arrival for request in report.answered), default=0.0)
     steps = [times[-1] - times[-2] for request in report.requests if len(times := request.token_times) > 1]
     grace = quickest + 2 * np.median(steps or [quickest])
 

@@ -1,5 +1,6 @@
 """The exercises of the lessons on serving."""
 
+import json
 import math
 from typing import Any, NamedTuple
 
@@ -147,7 +148,34 @@ def speculative_loop(answer: Any) -> None:
             raise Wrong(f"With {described}, you took {len(engine.rows)} steps, where {steps} would do.")
 
 
+def read_stream(answer: Any) -> None:
+    def line(text: str | None = None, tokens: int | None = None) -> bytes:
+        chunk: dict[str, Any] = {"choices": [] if text is None else [{"text": text}]}
+        chunk |= {"usage": {"completion_tokens": tokens}} if tokens else {}
+        return f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode()
+
+    done = b"data: [DONE]\n\n"
+    accented = line("Café") + line(" olé") + line(tokens=4) + done
+    for pieces, expected, why in [
+        ([line("Hi"), line(" there"), line(tokens=2), done], ("Hi there", 2), ""),
+        ([line("One two"), line(tokens=2), done], ("One two", 2), "A chunk may hold several tokens."),
+        ([b": ping\n\n" + line("a", 1) + line("b", 2) + done], ("ab", 2), "The last usage counts."),
+        ([bytes([byte]) for byte in accented], ("Café olé", 4), "Here each piece is one byte."),
+        ([line("data: [DONE]"), line("!", 6), done], ("data: [DONE]!", 6), "The model's text may say anything."),
+        ([line("Cut", 1), line(" off")[:20]], ("Cut", None), "This stream was cut off."),
+    ]:
+        described = f"the stream {b''.join(pieces)!r} in {len(pieces)} pieces"
+        if tuple(got := attempt(answer, described, list(pieces))) != expected:
+            raise Wrong(f"With {described}, expected {expected} but got {got!r:.80}. {why}".rstrip())
+
+
 EXERCISES: dict[str, Exercise] = {
+    "tpot_from_chunks": prediction(
+        30,
+        "Divide the time after the first token by the number of tokens after it.",
+        {120: "That is the gap between chunks, and a chunk may hold several tokens.", 800 / 21: "Leave TTFT out."},
+    ),
+    "read_stream": read_stream,
     "chunk_for_gap": count(
         72,
         "Find the rows that fit in the time, then leave room for the decoding requests.",

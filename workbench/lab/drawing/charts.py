@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from workbench.errors import WorkbenchError
 from workbench.lab.drawing.fonts import wrapped
 from workbench.lab.drawing.roofline import roofline, stacked
-from workbench.lab.drawing.serving_charts import load_curves, timelines, trade_offs
+from workbench.lab.drawing.serving_charts import load_curves, streams, timelines, trade_offs
 from workbench.lab.drawing.style import (
     FAINT,
     INK,
@@ -38,6 +38,7 @@ __all__ = [
     "roofline",
     "scatter",
     "stacked",
+    "streams",
     "timeline",
     "timelines",
     "trade_offs",

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, instance_of
 from workbench.lab.drawing.style import (
     INK,
     LINES,
@@ -17,8 +17,9 @@ from workbench.lab.drawing.style import (
     styled,
 )
 from workbench.measure.machine import describe_machine, machine_text
+from workbench.measure.serving_rows import load_rows
 from workbench.results.frames import Data, from_frame
-from workbench.traffic.driver import Targets
+from workbench.traffic.driver import Report, Targets, check_reports
 from workbench.traffic.play import Trace
 
 
@@ -44,6 +45,30 @@ def timelines(traces: dict[str, Trace], title: str, rows: Data = ()) -> Figure:
     grid[-1, 0].set_xlabel("time (s)")
     grid[0, 0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0, borderpad=0)
     footnote(figure, [f"Measured here on {machine_text(describe_machine())}"])  # a trace lives only in this process
+    return figure
+
+
+@styled
+def streams(reports: dict[str, Report], title: str) -> Figure:
+    """For each load test, a line for each request: its arrival, its wait, and a tick for each chunk or token."""
+    check_reports(instance_of("reports", reports, dict, '{"name": report, ...}').values() or [None])
+    count = max(len(report.requests) for report in reports.values())
+    title += first_of(count, MOST_BARS)
+    count = min(count, MOST_BARS)
+    rows = [row for report in reports.values() for row in load_rows([report], Targets())[:1]]  # for the caption
+    height = 1.7 + len(reports) * (0.5 + 0.22 * count)
+    figure, grid = canvas(title, height, rows, nrows=len(reports), sharex=True, squeeze=False)
+    for axes, (name, report) in zip(grid[:, 0], reports.items(), strict=True):
+        for line, request in enumerate(report.requests[:count], 1):
+            times = request.over_http.chunk_times if request.over_http else request.token_times
+            wait = (request.arrival, times[0] if len(times) else request.end)
+            axes.plot(wait, (line, line), color=colour("prefill"), linewidth=4, label="waits for its first token")
+            axes.plot(request.arrival, line, ">", color=INK, markersize=4, label="arrives")
+            axes.plot(times, [line] * len(times), "|", color=colour("decode"), markersize=9, label="gets tokens")
+        axes.set(ylabel="request", ylim=(count + 0.6, 0.4), yticks=sorted({1, count}))
+        axes.set_title(name, loc="left")
+    grid[-1, 0].set_xlabel("time (s)")
+    grid[0, 0].legend(handles=grid[0, 0].lines[:3], loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderpad=0)
     return figure
 
 

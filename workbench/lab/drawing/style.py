@@ -186,10 +186,13 @@ def caption(figure: Figure, machine: str) -> None:
     """Say where each kind of number on the chart comes from."""
     notes = []
     rows = getattr(figure, "rows", [])
+    servers = _distinct(row.get("server") for row in rows)
     for origin, note in ORIGIN_NOTES.items():
         if not (own := [row for row in rows if row.origin == origin]):
             continue
-        notes.append(note.format(machine=machine, sources=_distinct(row.source for row in own)))
+        if origin == "measured" and servers:
+            note = "Solid: measured on the server {servers}, by a client on {machine}"
+        notes.append(note.format(machine=machine, sources=_distinct(row.source for row in own), servers=servers))
         if origin == "measured":
             threads = _distinct(row.threads for row in own)
             ran = [
