@@ -76,7 +76,7 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # llama-server's form
+    bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama-server's form
 
     def as_schema(self) -> dict[str, Any] | None:
         schema = self.json_schema.json_schema if self.json_schema else self.bare_schema

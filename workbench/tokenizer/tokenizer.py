@@ -189,7 +189,7 @@ class Tokenizer:
         # transformers leaves BOS to the template. llama.cpp, for which other files are made, adds it if it is missing.
         return self._with_bos(self._encode(text, True, stand_ins), self._add_bos and not self._pipeline)
 
-    def _check_no_control_token_was_assembled(self, template: str, given: dict[str, Any], text: str) -> None:
+    def _check_no_control_token_was_assembled(self, template: Any, given: dict[str, Any], text: str) -> None:
         """Refuse typed pieces that the template has made into a control token, as by deleting the text between them.
 
         The chat is rendered again without the characters that start control tokens, such as "<". That must not change

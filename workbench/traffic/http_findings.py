@@ -40,8 +40,8 @@ def http_warnings(reports: Sequence[Report]) -> Iterator[str]:
         return
     if surplus := [own.surplus_tokens for own in answered if own.surplus_tokens]:
         yield (
-            f"{len(surplus):,} of {len(answered):,} answers had another length than was asked for, by {min(surplus):+,} "
-            f"to {max(surplus):+,} tokens. Perhaps the server lacks ignore_eos."
+            f"{len(surplus):,} of {len(answered):,} answers had another length than was asked for, "
+            f"by {min(surplus):+,} to {max(surplus):+,} tokens. Perhaps the server lacks ignore_eos."
         )
     ratio = sum(own.prompt_tokens for own in answered) / sum(own.planned_prompt_tokens for own in answered)
     if abs(ratio - 1) > NOTICEABLE:

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from workbench.errors import WorkbenchError, instance_of
+from workbench.errors import WorkbenchError
 from workbench.lab.drawing.style import (
     INK,
     LINES,
@@ -51,7 +51,8 @@ def timelines(traces: dict[str, Trace], title: str, rows: Data = ()) -> Figure:
 @styled
 def streams(reports: dict[str, Report], title: str) -> Figure:
     """For each load test, a line for each request: its arrival, its wait, and a tick for each chunk or token."""
-    check_reports(instance_of("reports", reports, dict, '{"name": report, ...}').values() or [None])
+    if not isinstance(reports, dict) or not check_reports(reports.values()):
+        raise WorkbenchError(f'streams takes reports by name, as {{"name": report, ...}}, not {reports!r:.40}.')
     count = max(len(report.requests) for report in reports.values())
     title += first_of(count, MOST_BARS)
     count = min(count, MOST_BARS)
