@@ -158,6 +158,58 @@ def test_a_common_system_prompt_of_any_length_is_computed_about_once(shared, tog
     assert engine.rows <= shared + 12 * 40 + 40
 
 
+def test_requests_that_run_at_once_do_not_evict_the_state_of_their_system_prompt():
+    engine = wb.Engine(tiny_model("lfm2"), context=8000, max_model_len=4096, state_slots=24)
+    scheduler = wb.Scheduler(engine, budget=256, share_prefixes=True)
+    for number in range(32):
+        scheduler.submit(tokens(2000, 0, 250) + tokens(40, number + 1, 250), 40, answer_tokens=10 + number % 7 * 5)
+    scheduler.run()
+    assert engine.cache.recomputed <= 40
+
+
+def test_chats_that_take_turns_keep_their_states():
+    engine = wb.Engine(tiny_model("lfm2"), context=12000, max_model_len=4096, state_slots=24)
+    scheduler = wb.Scheduler(engine, budget=256, share_prefixes=True)
+    start = engine.model.tokenizer.bos
+    chats = [[number, *tokens(600, number, 250)] for number in range(6)]
+    for turn in range(4):
+        for chat in chats:
+            chat += [start, *tokens(100, turn, 250), start, 5, 6]
+            request = scheduler.submit(chat, 20, answer_tokens=20)
+            scheduler.run()
+            chat += request.tokens
+    assert request.cached_tokens > 900 and not engine.cache.recomputed
+
+
+def test_a_long_answer_and_an_export_keep_the_prompts_checkpoints():
+    model = tiny_model("lfm2")
+    engine, other = (wb.Engine(model, context=3500, state_slots=10) for _ in range(2))
+    engine.prefill([*tokens(300, 0, 250), model.tokenizer.bos, *tokens(99, 1, 250)])
+    for token in tokens(3000, 2, 250):
+        engine.decode(token)
+    other.restore(engine.export())
+    assert {300, 400, 3400} <= set(engine.cache.checkpoints(0))
+    assert other.cache.checkpoints(0) == [300, 399, 400, 3400]
+
+
+def test_a_prompt_cache_learns_the_start_of_its_prompt(tmp_path):
+    engine = Counting(tiny_model("lfm2"), context=4000)
+    rows = [rows_to_answer(engine, tokens(900, 0, 250)[:n], prompt_cache=tmp_path / "p.bin")[0] for n in (900, 300, 300)]
+    assert rows == [900, 300, 1]
+
+
+@pytest.mark.parametrize("slots", [6, 200])
+def test_a_hybrid_drafts_for_more_sequences_than_it_has_states(slots):
+    model, drafter = tiny_model("mistral3"), tiny_model("lfm2")
+    scheduler = wb.Scheduler(wb.Engine(model, context=400, state_slots=slots))
+    requests = [scheduler.submit(tokens(9, number), 12, draft=drafter) for number in range(8)]
+    draft_cache = requests[0].draft_engine.cache
+    scheduler.run()
+    assert bool(draft_cache.recomputed) == (slots == 6)
+    for request in requests:
+        assert request.tokens == list(wb.Generation(wb.Engine(model), request.prompt, wb.SamplingParams(12)))
+
+
 def test_rejected_draft_tokens_cost_no_recomputing():
     engine = wb.Engine(tiny_model("qwen35"))
     generation = wb.Generation(engine, tokens(5) * 4, wb.SamplingParams(80, draft="lookup", repetition_penalty=0.6))

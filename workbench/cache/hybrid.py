@@ -21,7 +21,16 @@ from workbench.cache.index import CellIds
 from workbench.cache.kv_cache import KVCache
 from workbench.cache.pools import Store
 from workbench.cache.recompute import STEP_ROWS, cached_view
-from workbench.cache.states import NONE, SLOTS_PER_SEQUENCE, StatePool, StateStore
+from workbench.cache.states import (
+    FALLBACK,
+    MESSAGE_START,
+    NONE,
+    PASSING,
+    PROMPT_END,
+    SLOTS_PER_SEQUENCE,
+    StatePool,
+    StateStore,
+)
 from workbench.cache.uninterruptible import uninterruptible
 from workbench.cache.views import CheckedStep, Prepared, StateView, View
 from workbench.errors import WorkbenchError
@@ -33,15 +42,16 @@ ANSWER_INTERVAL = 256
 DRAFT_ROWS = 8  # in a step with at most so many rows of a sequence, any row with logits may be the last one accepted
 
 
-def checkpoint_lengths(length: int, message_starts: Sequence[int], every: int | None) -> set[int]:
-    """Return after how many tokens a prompt of `length` tokens gets its checkpoints."""
-    lengths = {length, length - 1}
+def checkpoint_lengths(length: int, message_starts: Sequence[int], every: int | None) -> dict[int, int]:
+    """Return after how many tokens a prompt of `length` tokens gets its checkpoints, and the weight of each."""
+    at_the_end = {length - 1: MESSAGE_START, length: PROMPT_END}
     if every is not None:
-        return lengths | set(range(every, length, every) if every else ())
+        return dict.fromkeys(range(every, length, every) if every else (), FALLBACK) | at_the_end
     # One message ends a few tokens before the next starts. A checkpoint at the first of them serves both.
     starts = [start for before, start in zip([0, *message_starts], message_starts, strict=False) if start - before > 8]
     gaps = (NEAREST_GAP << doubling for doubling in range(length.bit_length()))
-    return lengths | set(starts[-MESSAGES:]) | {length - gap for gap in gaps if gap < length}
+    fallbacks = {length - gap: FALLBACK for gap in gaps if gap < length}
+    return fallbacks | dict.fromkeys(starts[-MESSAGES:], MESSAGE_START) | at_the_end
 
 
 class HybridCache(KVCache):
@@ -63,7 +73,7 @@ class HybridCache(KVCache):
         self._name = model.name
         self._is_control = model.tokenizer.is_control
         self._every = checkpoint_every
-        self._planned: dict[int, tuple[int, set[int]]] = {}  # for each sequence: its prompt's length, and checkpoints
+        self._planned: dict[int, tuple[int, dict[int, int]]] = {}  # by sequence: its prompt's length, and its plan
         self._under_way: set[int] = set()  # sequences that have had a step. A cached prompt is only a fork.
 
     @property
@@ -80,17 +90,21 @@ class HybridCache(KVCache):
         starts = [count + place for place, token in enumerate(tokens) if self._is_control(token)]
         self._planned[seq] = (count + len(tokens), checkpoint_lengths(count + len(tokens), starts, self._every))
 
-    def _is_checkpoint(self, seq: int, length: int) -> bool:
-        end, planned = self._planned.get(seq, (0, set()))
+    def _weight_at(self, seq: int, length: int) -> int:
+        """Return the weight of the sequence's state after `length` tokens. It is PASSING, or 0, between checkpoints."""
+        end, planned = self._planned.get(seq, (0, {}))
+        if length <= end:
+            return planned.get(length, PASSING)
         interval = ANSWER_INTERVAL if self._every is None else self._every
-        return length in planned if length <= end else bool(interval) and length % interval == 0
+        return FALLBACK if interval and length % interval == 0 else PASSING
 
     def _last_stamp(self, seq: int) -> int:
         cells = self.of(seq)
         return self.stamps.item(cells[-1]) if len(cells) else NONE - 1  # no slot has that stamp
 
     def _take_slots(self, needed: int, wanted: int, read: list[int]) -> list[int]:
-        slots = self.states.take(needed, wanted, read, list(map(self._last_stamp, self._under_way)))
+        latest = list(map(self._last_stamp, self._under_way.union(self._planned)))
+        slots = self.states.take(needed, wanted, read, latest)
         if len(slots) < needed:
             raise WorkbenchError(
                 f"A step of {needed} sequences needs two recurrent states for each, and this engine has room for "
@@ -104,18 +118,21 @@ class HybridCache(KVCache):
         """Each sequence writes its state after its last row; and if there is room, after its checkpoints and drafts."""
         wants_logits = np.zeros(len(step.tokens), bool)
         wants_logits[step.wanted] = True
-        optional = []
+        optional: dict[int, float] = {}  # for each row whose state is worth a slot: how much
         for seq, rows in step.rows_of.items():
             count = self.index[seq].count
             if step.positions[rows[-1]] != count + len(rows) - 1:
                 self._refuse("leave a gap in a sequence's positions")
             for length, row in enumerate(rows[:-1].tolist(), count + 1):
-                if self._is_checkpoint(seq, length) or (wants_logits[row] and len(rows) <= DRAFT_ROWS):
-                    optional.append(row)
+                if weight := self._weight_at(seq, length):
+                    optional[row] = weight
+                elif wants_logits[row] and len(rows) <= DRAFT_ROWS:  # the first draft token is most often the wrong one
+                    optional[row] = 1 / (length - count + 1)
         read = list(map(self._last_stamp, step.rows_of))
         slots = self._take_slots(len(read), len(optional), read)
         targets = np.full(len(step.tokens), NONE, np.int64)
-        targets[([rows[-1] for rows in step.rows_of.values()] + optional[::-1])[: len(slots)]] = slots
+        by_worth = sorted(optional, key=lambda row: (optional[row], row), reverse=True)
+        targets[([rows[-1] for rows in step.rows_of.values()] + by_worth)[: len(slots)]] = slots
         sources = [self.states.slot_of(stamp) for stamp in read]
         return super().prepare(step)._replace(states=StateView(list(step.rows_of.values()), sources, targets))
 
@@ -123,13 +140,15 @@ class HybridCache(KVCache):
         counts = {seq: self.index[seq].count for seq in prepared.step.rows_of}
         super().commit(prepared, accepted)
         assert prepared.states
-        for seq, rows in prepared.step.rows_of.items():
+        for (seq, rows), source in zip(prepared.step.rows_of.items(), prepared.states.sources, strict=True):
+            if seq not in self._under_way and source != NONE:
+                self.states.touch(source, self.states.weights[source] + PROMPT_END)
             self._under_way.add(seq)
             added = self.of(seq)[counts[seq] :]
             slots = prepared.states.targets[rows[: len(added)]]
             for place in np.flatnonzero(slots != NONE).tolist():
-                is_checkpoint = self._is_checkpoint(seq, counts[seq] + place + 1)
-                self.states.assign(slots[place], self.stamps[added[place]], is_checkpoint)
+                weight = self._weight_at(seq, counts[seq] + place + 1)
+                self.states.assign(slots[place], self.stamps[added[place]], weight)
 
     def refill(self, positions: Mapping[int, int], execute: Callable[[Prepared], object]) -> None:
         read = list(map(self._last_stamp, positions))
@@ -155,7 +174,7 @@ class HybridCache(KVCache):
                 self.tokens[cells[low:high]].astype(np.int64), positions[low:high], rows[:0], {seq: rows}
             )
             execute(Prepared(step, {}, views, NONE, StateView([rows], [self.states.slot_of(source)], targets)))
-            self.states.assign(targets[-1], self.stamps[cells[high - 1]], is_checkpoint=high == len(cells))
+            self.states.assign(targets[-1], self.stamps[cells[high - 1]], FALLBACK if high == len(cells) else PASSING)
             self.recomputed += len(rows)
 
     def put_states(self, cells: CellIds, states: np.ndarray) -> None:
@@ -164,7 +183,7 @@ class HybridCache(KVCache):
         first = len(cells) - len(slots)
         self.states.store.load(np.array(slots, np.int64), states[first:])
         for slot, cell in zip(slots, cells[first:], strict=True):
-            self.states.assign(slot, self.stamps[cell], is_checkpoint=True)
+            self.states.assign(slot, self.stamps[cell], PROMPT_END)
 
     # The sequence operations. Only a sequence's end can be cut off, and only its start can be shared.
 
@@ -199,7 +218,7 @@ class HybridCache(KVCache):
         super().seq_cp(src, dst, p0, p1)
         self.index[dst].exact = max(self.index[dst].exact, min(self.index[src].exact, stop) * (start < stop))
         if (slot := self.states.slot_of(self._last_stamp(dst))) != NONE:
-            self.states.touch(slot, as_checkpoint=True)
+            self.states.touch(slot, max(self.states.weights[slot], PROMPT_END))
 
     def seq_add(self, seq: int, p0: int, p1: int, delta: int) -> None:
         if delta != 0:

@@ -7,7 +7,7 @@ The pool has a fixed size. When a step needs slots, it takes them in this order:
 
 1. from *passing* states, which a sequence has left behind, once there are more than a short rewind needs;
 2. slots that are free;
-3. from the other passing states, and then from checkpoints, the least recently used first;
+3. from the other passing states, and then from checkpoints: first the one whose idle time ÷ weight is largest;
 4. only if the step cannot run otherwise, from the latest states of sequences that are not in the step.
 
 A state that is gone is computed again, from the nearest earlier one.
@@ -23,7 +23,13 @@ from workbench.errors import whole_number
 from workbench.model.config import Config
 
 NONE = -1
-PASSING_KEPT = 8
+PASSING_KEPT = 8  # for each sequence that is under way
+# A state's weight says how likely a later request is to start from it.
+PASSING = 0
+FALLBACK = 1  # a checkpoint that only shortens a rewind
+MESSAGE_START = 4
+PROMPT_END = 32  # a checkpoint also gains this much each time that a sequence starts from it
+MOST_WEIGHT = 1024
 DEFAULT_BYTES = 1 << 30
 SLOTS_PER_SEQUENCE = 3  # one to read, one to write, and one for a checkpoint
 FEWEST_BY_DEFAULT = 24
@@ -58,7 +64,7 @@ class StatePool:
         self.store = store
         self.nbytes = store.slots * slot_bytes
         self.stamps = np.full(store.slots, NONE, np.int64)  # by slot
-        self._is_checkpoint = np.zeros(store.slots, bool)
+        self.weights = np.zeros(store.slots, np.int64)
         self._used_at = np.zeros(store.slots, np.int64)
         self._clock = 0
 
@@ -67,14 +73,14 @@ class StatePool:
         slot = int((self.stamps == stamp).argmax())
         return slot if self.stamps[slot] == stamp else NONE
 
-    def touch(self, slot: int, as_checkpoint: bool = False) -> None:
+    def touch(self, slot: int, weight: int) -> None:
+        """Note that a state has just been used, and give it this weight."""
         self._clock += 1
         self._used_at[slot] = self._clock
-        self._is_checkpoint[slot] |= as_checkpoint
+        self.weights[slot] = min(weight, MOST_WEIGHT)
 
-    def assign(self, slot: int, stamp: int, is_checkpoint: bool) -> None:
-        self._is_checkpoint[slot] = False
-        self.touch(slot, is_checkpoint)
+    def assign(self, slot: int, stamp: int, weight: int) -> None:
+        self.touch(slot, weight)
         self.stamps[slot] = stamp
 
     def forget(self, stamps: Ints) -> None:
@@ -87,13 +93,16 @@ class StatePool:
         """
         is_used = self.stamps != NONE
         is_latest = np.isin(self.stamps, latest)
-        passing = np.flatnonzero(is_used & ~self._is_checkpoint & ~is_latest)
+        passing = np.flatnonzero(is_used & (self.weights == PASSING) & ~is_latest)
         passing = passing[np.argsort(self._used_at[passing])]
         rank = np.where(is_latest, 4, np.where(is_used, 3, 1))
         rank[passing] = 2
-        rank[passing[:-PASSING_KEPT]] = 0
+        rank[passing[: -PASSING_KEPT * max(1, len(latest))]] = 0
         rank[np.isin(self.stamps, read)] = 5
-        order = np.lexsort((self._used_at * is_used, rank))
-        count = max(min(needed + wanted, np.count_nonzero(rank < 4)), min(needed, np.count_nonzero(rank < 5)))
+        idle = (self._clock - self._used_at) * is_used
+        order = np.lexsort((-idle / self.weights.clip(min=1), rank))
+        # What a step only wants may displace half of the checkpoints, so that no one step wipes out the best ones.
+        spare = np.count_nonzero(rank < 3) + np.count_nonzero(rank == 3) // 2
+        count = max(min(needed + wanted, spare), min(needed, np.count_nonzero(rank < 5)))
         self.stamps[order[:count]] = NONE
         return list(order[:count].tolist())

@@ -27,6 +27,7 @@ from workbench.cache.cells import checked_seq
 from workbench.cache.hybrid import HybridCache
 from workbench.cache.kv_cache import KVCache
 from workbench.cache.pools import Contents
+from workbench.cache.states import MESSAGE_START
 from workbench.cache.uninterruptible import uninterruptible
 from workbench.cache.windows import WindowPool
 from workbench.engine.model_runner import ModelRunner
@@ -87,7 +88,7 @@ def identity(runner: ModelRunner) -> dict[str, Any]:
 
 
 def export(runner: ModelRunner, seq: int, all_checkpoints: bool = False) -> bytes:
-    """Of the recurrent states, it takes the latest one that the cache has, or all."""
+    """Of the recurrent states, it takes all; or the latest one, and those where a chat is likely to go on."""
     cache = runner.cache
     seq = checked_seq(seq)
     arrays: dict[str, NDArray[Any]] = {"identity": np.frombuffer(json.dumps(identity(runner)).encode(), np.uint8)}
@@ -100,10 +101,11 @@ def export(runner: ModelRunner, seq: int, all_checkpoints: bool = False) -> byte
             contents = pool.store.dump(pool.slots_of(index.cells[places]))
             arrays[f"numbers.{number}"], arrays[f"scales.{number}"] = contents
         if isinstance(cache, HybridCache):
-            lengths = cache.checkpoints(seq)[0 if all_checkpoints else -1 :]
-            places = arrays["places.states"] = np.array(lengths, np.int64) - 1
-            slots = [cache.states.slot_of(stamp) for stamp in cache.stamps[index.cells[places]]]
-            arrays["states"] = cache.states.store.dump(np.array(slots, np.int64))
+            places = np.array(cache.checkpoints(seq), np.int64) - 1
+            slots = np.array([cache.states.slot_of(stamp) for stamp in cache.stamps[index.cells[places]]], np.int64)
+            taken = (cache.states.weights[slots] >= MESSAGE_START) | all_checkpoints
+            taken[-1:] = True
+            arrays |= {"places.states": places[taken], "states": cache.states.store.dump(slots[taken])}
     parts = [MAGIC + VERSION.to_bytes(4, "little"), safetensors.numpy.save(arrays)]
     checksum = hashlib.sha256()
     for part in parts:

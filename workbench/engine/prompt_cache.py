@@ -22,7 +22,9 @@ class PromptCache:
         self._saved = self._read()
         common = common_length(self._saved.tokens[: self._saved.exact], prompt) if self._saved else 0
         self.reusable = min(common, len(prompt) - 1)  # the last token must run, because logits are not saved
-        self._is_current = common == len(prompt)
+        states = self._saved and self._saved.states
+        lacks_state = states and self.reusable and self.reusable - 1 not in states[0]  # as for a longer prompt's start
+        self._is_current = common == len(prompt) and not lacks_state
         if not self._is_current:
             self._check_writable()
 

@@ -172,6 +172,10 @@ def _draft_logits(drafts: list[Draft]) -> list[Floats]:
 
 def next_logits(runner: ModelRunner, drafter: ModelRunner, texts: dict[int, list[int]]) -> list[Floats]:
     """Return the draft model's logits for the token after each sequence's text, over the large model's vocabulary."""
+    if len(texts) > (most := drafter.cache.max_sequences):  # a hybrid has states for only so many in one step
+        pairs = list(texts.items())
+        parts = (dict(pairs[first : first + most]) for first in range(0, len(pairs), most))
+        return [logits for part in parts for logits in next_logits(runner, drafter, part)]
     last_id = drafter.model.config.vocab_size - 1  # ids beyond it only pad the large model's table
     all_ids = {seq: np.minimum(text, last_id) for seq, text in texts.items()}
     for seq, ids in all_ids.items():  # the last token must always run, because its logits are needed
