@@ -30,5 +30,5 @@ def course_parts(course_page: str, lessons: list[Lesson]) -> list[Part]:
 def manual_part(readme: str) -> Part:
     """Return the pages that the README's table of the documentation links to, apart from the course."""
     table = readme.partition("\n## Documentation")[2]
-    links = re.findall(r"\[([^]]*)\]\(((?!notebooks/)[\w/]+\.md)\)", table)
+    links = re.findall(r"\[([^]]*)\]\(((?!notebooks/)[\w/-]+\.md)\)", table)
     return Part("Manual", [(label[0].upper() + label[1:], path) for label, path in links])

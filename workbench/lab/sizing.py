@@ -57,7 +57,7 @@ class Sizing(ABC):
         return 2 ** math.ceil(math.log2(max(slowness, 1)))
 
     def _because_slow(self) -> str:
-        return f"Because fit is True and a step takes {1000 * self._step_seconds:.0f} ms here"
+        return f"A step takes {1000 * self._step_seconds:.0f} ms on this machine. To keep the lesson short (fit=True)"
 
     def size(
         self,

@@ -77,13 +77,14 @@ def steps(plans: dict[str, Iterable[Step]], title: str) -> Figure:
 
 
 @styled
-def shares(parts: dict[str, float], highlight: str, unit: str, title: str) -> Figure:
-    """One bar cut into named parts."""
+def shares(parts: dict[str, float], highlight: str | list[str], unit: str, title: str) -> Figure:
+    """One bar cut into named parts, of which one or several are highlighted."""
+    highlighted = [highlight] if isinstance(highlight, str) else highlight
     figure, axes = canvas(title, 1.9)
     total = sum(parts.values())
     left = 0.0
     for index, (name, size) in enumerate(parts.items()):
-        ink = ORANGE if name == highlight else (GREY, "#BBBBBB")[index % 2]
+        ink = (ORANGE, "#F3CF80")[highlighted.index(name) % 2] if name in highlighted else (GREY, "#BBBBBB")[index % 2]
         axes.barh(0, size, left=left, color=ink, edgecolor="white", label=f"{name}: {size / total:.0%}")
         left += size
     axes.set(xlim=(0, total), yticks=[], xlabel=unit)
