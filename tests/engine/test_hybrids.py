@@ -194,7 +194,9 @@ def test_a_long_answer_and_an_export_keep_the_prompts_checkpoints():
 
 def test_a_prompt_cache_learns_the_start_of_its_prompt(tmp_path):
     engine = Counting(tiny_model("lfm2"), context=4000)
-    rows = [rows_to_answer(engine, tokens(900, 0, 250)[:n], prompt_cache=tmp_path / "p.bin")[0] for n in (900, 300, 300)]
+    rows = [
+        rows_to_answer(engine, tokens(900, 0, 250)[:n], prompt_cache=tmp_path / "p.bin")[0] for n in (900, 300, 300)
+    ]
     assert rows == [900, 300, 1]
 
 

@@ -247,3 +247,9 @@ def test_llama_server_counts_the_tokens_that_were_planned(tmp_path, monkeypatch)
     planned = sorted(call[1:3] for call in workload.calls)
     assert sorted((own["prompt_n"] + own.get("cache_n", 0), own["predicted_n"]) for own in timings) == planned
     assert sorted((own.over_http.prompt_tokens, len(own.token_times)) for own in report.requests) == planned
+
+
+@pytest.mark.parametrize("key", ["SECRET\\part2", "SECRET" * 60, "SEC"])
+def test_a_key_stays_hidden_when_a_message_escapes_or_cuts_it(monkeypatch, key):
+    monkeypatch.setenv("WORKBENCH_API_KEY", key)
+    assert str(endpoint.Failure(f"bad Bearer {key!r:.100} here")) == "bad Bearer … here"

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 import workbench as wb
 from tests.server.clients import Http
-from tests.support import ROOT, all_logits, python, tokens
+from tests.support import ROOT, all_logits, python, rewrite, tokens
 from tests.tiny_models import tiny_model
 from workbench import lab
 
@@ -219,3 +219,26 @@ def test_the_command_serves_the_default_model_and_ends_on_a_signal():
             server.terminate()
         assert "Traceback" not in server.communicate()[1]
     assert name.startswith("HuggingFaceTB/") and "Paris" in choice.message.content and choice.finish_reason == "stop"
+
+
+def test_offsets_point_into_the_echoed_text(odd_file, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁hiyo", "▁h", "▁hi", "▁y", "▁yo"]
+    keys = {
+        "model": "llama",
+        "tokens": pieces + [f"▁w{number}" for number in range(517 - len(pieces))],
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 258,
+        "scores": [0.0] * 517,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "add_bos_token": True,
+    }
+    model = wb.load(rewrite(odd_file, tmp_path / "m.gguf", {f"tokenizer.ggml.{k}": v for k, v in keys.items()}))
+    body = {"max_tokens": 2, "echo": True, "logprobs": 0, "logit_bias": {"300": 100}, "parse_special": True}
+    with lab.serving(wb.Engine(model, context=64)) as url:
+        for prompt, expected in [
+            ("hi yo", [0, 0, 2, 5, 9]),
+            (model.tokenizer.encode("hi yo"), [0, 0, 2, 5, 9]),
+            ("hi</s>yo é", [0, 0, 2, 6, 8, 9, 9, 10, 14]),
+        ]:
+            (choice,) = Http(url)("/v1/completions", body | {"prompt": prompt})[1]["choices"]
+            assert choice["logprobs"]["text_offset"] == expected

@@ -184,3 +184,24 @@ def test_ten_thousand_requests_with_disconnects_and_bad_bodies(chat_model, alone
         assert http(COMPLETIONS, whole_cache)[1]["usage"]["total_tokens"] == 96
     print([size >> 20 for size in sizes])
     assert sizes[-1] - sizes[1] < 8 << 20 and not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": "a{100000}"},
+        {"regex": "a{2000}", "n": 64},
+        {"json_schema": {"type": "object", "properties": {f"k{i}": {"type": "string"} for i in range(600)}}},
+        {"response_format": {"type": "json_object", "regex": "x+"}},
+        {"frequency_penalty": -1e39},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:A request failed")
+def test_a_costly_or_faulty_option_is_the_clients_error(http, fields):
+    assert http("/v1/completions", {"prompt": "Hi", "max_tokens": 8, "temperature": 0} | fields)[0] == 400
+
+
+def test_many_short_messages_fit(http):
+    assert (
+        http("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}] * 65, "max_tokens": 1})[0] == 200
+    )

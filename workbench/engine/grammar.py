@@ -65,6 +65,10 @@ def _compiled(option: str, params: SamplingParams) -> str:
         raise WorkbenchError(f"This {option} is not valid: {first_line(error)}.") from error
 
 
+class GrammarError(WorkbenchError):
+    """The request's own schema or regular expression is at fault. That may show only in the middle of its answer."""
+
+
 class Grammar:
     """One request's grammar. Each method takes the whole answer so far, so rejected draft tokens need no undoing."""
 
@@ -113,4 +117,4 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())[:400]
-            raise WorkbenchError(f"llguidance cannot follow this {self._option}: {cause}. Correct or simplify it.")
+            raise GrammarError(f"llguidance cannot follow this {self._option}: {cause}. Correct or simplify it.")

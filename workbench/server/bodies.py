@@ -5,6 +5,7 @@ checked where the library checks them, in `SamplingParams`.
 """
 
 import json
+import re
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -39,6 +40,7 @@ SAMPLING = {
     *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "regex", "draft", "guesses", "priority"),
 }
+Bias = Annotated[float, Field(ge=-100, le=100)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MOST_TOP_LOGPROBS)]
 
 
@@ -74,6 +76,8 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(Body):
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     bare_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama-server's form
@@ -100,9 +104,9 @@ class Generating(Body):
     min_p: float = 0.0
     seed: int | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    presence_penalty: Bias = 0.0
+    frequency_penalty: Bias = 0.0
+    logit_bias: dict[str, Bias] = {}
     stop: str | list[str] = []
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -172,10 +176,12 @@ class Generating(Body):
             raise Refusal(
                 "A schema or a regex decides where its answer ends. Leave ignore_eos out.", param="ignore_eos"
             )
-        if (size := self.choices * sum(map(len, grammars))) > limits.MOST_GRAMMAR_CHARACTERS:
+        # llguidance writes a{1000} out, in the engine's thread, so a repetition costs as much as that many characters.
+        repeats = sum(int(count[:9]) for own in grammars for count in re.findall(r"\{(\d+)[,}]", own))
+        if (size := self.choices * (sum(map(len, grammars)) + repeats)) > limits.MOST_GRAMMAR_CHARACTERS:
             raise Refusal(
-                f"The schema or regex has {size:,} characters, counted once for each choice, and the limit is "
-                f"{limits.MOST_GRAMMAR_CHARACTERS:,}. Shorten it.",
+                f"The schema or regex has {size:,} characters, counted once for each choice and with its "
+                f"repetitions written out. The limit is {limits.MOST_GRAMMAR_CHARACTERS:,}. Shorten it.",
                 param="response_format" if schemas else "regex",
             )
         return schemas[0] if schemas else None
@@ -274,7 +280,8 @@ class Chat(Generating):
         options = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
         if clash := options.keys() & {"self", "messages"}:
             raise Refusal(f"chat_template_kwargs cannot set {min(clash)}.", param="chat_template_kwargs")
-        _check_size(len(json.dumps([messages, options], ensure_ascii=False)), engine, "messages")
+        texts = [str(value) for own in [*messages, options] for name, value in own.items() if name != "role"]
+        _check_size(len(messages) + sum(map(len, texts)), engine, "messages")
         return [engine.model.tokenizer.encode_chat(messages, **options)]
 
 

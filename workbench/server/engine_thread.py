@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from workbench.engine.engine import Engine
+from workbench.engine.grammar import GrammarError
 from workbench.engine.sequence import Logprobs
 from workbench.errors import first_line
 from workbench.files import announce
@@ -147,7 +148,8 @@ class EngineThread:
         for request, _ in plan:
             job, choice = self._owners[request]
             if request.error:
-                mail.append((job, Refusal(f"The answer failed: {first_line(request.error)}", 500)))
+                status = 400 if isinstance(request.error, GrammarError) else 500
+                mail.append((job, Refusal(f"The answer failed: {first_line(request.error)}", status)))
             elif output := request.take_output():
                 mail.append((job, _update(choice, output)))
                 self._metrics.gained(output)

@@ -98,18 +98,32 @@ class CompletionReply(Reply):
     def _content(self, update: Update, is_first: bool) -> Json:
         text = update.text
         scored: list[tuple[int, Logprobs | None]] = list(zip(update.tokens, update.logprobs, strict=False))
+        offsets = []
         if self._body.echo and is_first:
             prompt = self._prompts[update.choice]
             given = self._body.given_prompts[update.choice // self._body.n]
-            text = (given if isinstance(given, str) else self._tokenizer.decode(prompt)) + text
+            echoed = given if isinstance(given, str) else self._tokenizer.decode(prompt)
+            text = echoed + text
             scored[:0] = zip(prompt, [None, *update.prompt_logprobs], strict=False)  # nothing predicts the first token
-        return {"text": text, "logprobs": None if self._body.logprobs is None else self._listed(update.choice, scored)}
+            offsets = self._prompt_offsets(prompt, echoed)
+            self._offsets[update.choice] = len(echoed)
+        for token in update.tokens:
+            offsets.append(self._offsets[update.choice])
+            self._offsets[update.choice] += len(self._decoders[update.choice].decode(self._bytes(token, special=False)))
+        return {"text": text, "logprobs": None if self._body.logprobs is None else self._listed(scored, offsets)}
 
-    def _listed(self, choice: int, scored: list[tuple[int, Logprobs | None]]) -> Json:
-        offsets = []
-        for token, _ in scored:
-            offsets.append(self._offsets[choice])
-            self._offsets[choice] += len(self._decoders[choice].decode(self._bytes(token, special=False)))
+    def _prompt_offsets(self, prompt: list[int], echoed: str) -> list[int]:
+        """Find each token in the text. A BOS token is not there, nor is a space that SentencePiece has put in front."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        offsets = [0]
+        for token in prompt:
+            spelled = decoder.decode(self._bytes(token))
+            forms = (spelled, spelled.removeprefix(" "), spelled if self._bytes(token, special=False) else "")
+            found = next((form for form in forms if echoed.startswith(form, offsets[-1])), spelled)
+            offsets.append(min(offsets[-1] + len(found), len(echoed)))
+        return offsets[:-1]
+
+    def _listed(self, scored: list[tuple[int, Logprobs | None]], offsets: list[int]) -> Json:
         return {
             "tokens": [self._spelling(token) for token, _ in scored],
             "token_logprobs": [logprobs and logprobs.chosen for _, logprobs in scored],

@@ -14,6 +14,7 @@ from workbench.addresses import KEY_VARIABLE, api_key, is_loopback
 from workbench.errors import WorkbenchError, first_line
 
 TEXT_KEYS = ("text", "content", "reasoning", "reasoning_content", "tool_calls")  # the first of any of them ends TTFT
+KEY_PART = 6  # a word of a message is hidden if it has so many characters in a row in common with the API key
 SPARE_CHUNKS = 16  # a stream may have twice as many chunks as tokens were asked for, and this many more
 
 
@@ -21,8 +22,12 @@ class Failure(Exception):
     """Why one request failed. `status` is its HTTP status, if that was the cause."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
-        key = api_key()  # some servers repeat a wrong key in their message
-        cause = cause.replace(key, "…") if key else cause
+        # Some servers repeat a wrong key in their message, which may have been escaped or cut short since.
+        if key := api_key():
+            parts = {key[start : start + KEY_PART] for start in range(max(1, len(key) - KEY_PART + 1))}
+            cause = re.sub(
+                r"\S+", lambda word: "…" if any(part in word[0] for part in parts) else word[0], cause[:1000]
+            )
         super().__init__("".join(char if char.isprintable() else " " for char in cause)[:200].strip().rstrip("."))
         self.status = status
 
@@ -48,7 +53,7 @@ class Stream:
 
 
 def _message(error: Any) -> str:
-    while isinstance(error, dict) and (inner := error.get("error") or error.get("message")):
+    while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
         error = inner
     return str(error)
 
