@@ -44,8 +44,9 @@ def guidellm(folder: Path, arguments: argparse.Namespace) -> None:
     """Both clients send requests of the same lengths at a constant rate, in turns."""
     workload = lab.Workload([lab.Call(number / RATE, PROMPT_TOKENS, ANSWER_TOKENS) for number in range(REQUESTS)])
     ratios: dict[str, list[float]] = {"ttft": [], "tpot": []}
-    # GuideLLM repeats its prompts from run to run, so the server must not cache them.
-    with own_server("--type", "q8_0", "--no-share-prefixes") as url:
+    # GuideLLM repeats its prompts from run to run, so the server must not cache them. With one thread, the
+    # server leaves a core to GuideLLM, whose own work would otherwise slow it down in GuideLLM's turns only.
+    with own_server("--type", "q8_0", "--no-share-prefixes", "--threads", "1") as url:
         for _ in range(arguments.rounds):
             call(
                 folder,
@@ -101,7 +102,7 @@ def llama_server(_: Path, arguments: argparse.Namespace) -> None:
         timings.extend([event["timings"]] if "timings" in event else [])
 
     Stream.add = add_and_note
-    calls = [lab.Call(1.5 * number, PROMPT_TOKENS, ANSWER_TOKENS) for number in range(REQUESTS)]
+    calls = [lab.Call(4 * number, PROMPT_TOKENS, ANSWER_TOKENS) for number in range(REQUESTS)]
     report = lab.serve(arguments.url, lab.Workload(calls))
     own = timings[-REQUESTS:]
     theirs = {

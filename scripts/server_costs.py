@@ -14,6 +14,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import lab
+from workbench.sources.loader import DEFAULT_MODEL
 
 STREAMS = 16
 
@@ -32,12 +33,17 @@ def spread(ratios: list[float]) -> str:
     return f"{np.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def throughput(url: str, weight_type: str, rounds: int) -> None:
+def throughput(url: str, engine: wb.Engine, rounds: int) -> None:
     """Short prompts, so that nearly every step sends a chunk on every stream."""
-    engine = wb.Engine(wb.load(weight_type=weight_type), context=4096)
     workload = lab.Workload([lab.Call(0, 16, 64)] * STREAMS)
-    arms = [partial(lab.serve, engine, workload, share_prefixes=True, preempt=True), partial(lab.serve, url, workload)]
-    direct, http = ([report.throughput for report in own[1:]] for own in lab.take_turns(arms, 1 + rounds))
+
+    def rate(target: wb.Engine | str, **options: bool) -> float:
+        # An engine leaves alone the cores that were busy just now, so the other arm's turn must be over for a while.
+        lab.serve(target, lab.Workload([lab.Call(0, 16, 32)]), **options)
+        return lab.serve(target, workload, **options).throughput
+
+    arms = [partial(rate, engine, share_prefixes=True, preempt=True), partial(rate, url)]
+    direct, http = (own[1:] for own in lab.take_turns(arms, 1 + rounds))
     print(f"{STREAMS} streams: {np.median(direct):.0f} tok/s from the scheduler, {np.median(http):.0f} over HTTP.")
     print(f"HTTP ÷ scheduler: {spread(np.divide(http, direct).tolist())}")
 
@@ -62,13 +68,17 @@ def prediction(url: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["throughput", "prediction"])
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--type", default="q8_0")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--url", help="for prediction: a server that is running already")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    with nullcontext(arguments.url) if arguments.url else own_server("--type", arguments.type) as url:
+    flags = ("--model", arguments.model, "--type", arguments.type, "--threads", str(arguments.threads))
+    with nullcontext(arguments.url) if arguments.url else own_server(*flags) as url:
         if arguments.what == "throughput":
-            throughput(url, arguments.type, arguments.rounds)
+            engine = wb.Engine(wb.load(arguments.model, arguments.type), context=4096, threads=arguments.threads)
+            throughput(url, engine, arguments.rounds)
         else:
             prediction(url, arguments.rounds)
 
