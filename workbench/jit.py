@@ -128,3 +128,9 @@ def helper(function: Callable[..., Any], inline: bool = False) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that is inlined into its caller, so that the vectors it takes and gives stay in registers."""
     return helper(function, inline=True)
+
+
+def named(function: Any, *constants: object) -> Any:
+    """Machine code is linked by name, so each variant of a function needs its own."""
+    function.__qualname__ = "_".join(map(str, (function.__name__, *constants)))
+    return function

@@ -22,7 +22,7 @@ from workbench.backends.numba import select_isa, targets  # noqa: E402
 select_isa.chosen = target = targets.TARGETS[name]
 targets.converts_float16 = lambda _: True
 
-from workbench.backends.numba import attention, tiles  # noqa: E402
+from workbench.backends.numba import attention, quants, tiles  # noqa: E402
 from workbench.model.formats import WEIGHT_FORMATS  # noqa: E402
 
 
@@ -47,7 +47,7 @@ place = ((f32, 0, f32, f32, 0.0), 0, 0, 0, 0)
 
 def quantised(name):
     weights = WEIGHT_FORMATS[name]
-    x = (bytes_ if tiles.Arithmetic.of(weights).inputs == 4 else array("i2"), f32, array("i4"), f32)
+    x = (bytes_ if quants.Arithmetic.of(weights).inputs == 4 else array("i2"), f32, array("i4"), f32)
     return densest(tiles.quantised_tile(weights, *target.integer_tile), (bytes_, f16, bytes_), x, *place)
 
 

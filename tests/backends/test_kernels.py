@@ -62,7 +62,7 @@ def test_matmul(weight_type, rows, outputs, inputs):
     x, residual, matrix = rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs)), Packer()(tensor)
     ops = operations(rows, inputs)
     got = ops.to_numpy(ops.matmul_add(ops.from_numpy(x), matrix, ops.from_numpy(residual)))
-    expected = (quantised(x, weights.group) if weights.integers else x) @ tensor.floats().T.astype(
+    expected = (quantised(x, weights.block) if weights.integers else x) @ tensor.floats().T.astype(
         np.float64
     ) + residual
     np.testing.assert_allclose(got, expected, atol=5e-4)
@@ -77,7 +77,8 @@ def test_matmul(weight_type, rows, outputs, inputs):
 @pytest.mark.parametrize("weight_type", QUANTISED)
 def test_a_packed_matmul_is_about_as_wide_as_in_the_file(weight_type):
     tensor = random_matrix(np.random.default_rng(0), WEIGHT_FORMATS[weight_type], 64, 512)
-    assert tensor.nbytes <= sum(array.nbytes for array in Packer()(tensor).arrays) <= 1.03 * tensor.nbytes
+    unpacked_sub_scales = sum(array.nbytes for array in Packer()(tensor).arrays) - tensor.nbytes
+    assert 0 <= unpacked_sub_scales <= 4 * tensor.size // 256
 
 
 @pytest.mark.parametrize("weight_type", QUANTISED)
@@ -143,6 +144,19 @@ def test_attention_over_an_8_bit_cache(heads, kv_heads, size):
     cached = np.concatenate([k, v], axis=1)
     assert np.abs(cached - qkv[:, heads:]).max() < 0.04
     assert np.mean(np.abs(cached - decode(*encode(qkv[:, heads:], "q8_0"))) < 1e-5) > 0.99  # a tie may round either way
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0", "f32"])
+@pytest.mark.parametrize(("heads", "size"), [(1, 64), (2, 128), (3, 96), (3, 64), (4, 192)])
+def test_a_few_queries_get_the_bits_that_they_get_among_many(heads, size, kv_type):
+    rows = 330
+    ops = operations(rows, heads=heads, head_size=size, kv_type=kv_type)
+    qkv = np.random.default_rng(0).standard_normal((rows, (heads + 2) * size))
+    ops.store_kv(0, ops.from_numpy(qkv))
+    expected = ops.to_numpy(ops.attend(0, ops.from_numpy(qkv)))
+    for first, stop in [(0, 1), (16, 17), (63, 65), (64, 65), (254, 258), (329, 330)]:
+        ops.begin(batch_of(np.arange(first, stop), rows))
+        assert np.array_equal(ops.to_numpy(ops.attend(0, ops.from_numpy(qkv[first:stop]))), expected[first:stop])
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])

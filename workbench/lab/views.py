@@ -25,7 +25,7 @@ SOURCES = {
     "forward": "engine.forward:forward engine.forward:llama_layer",
     **{name: f"backends.reference:{name}" for name in ("norm", "rope", "attention_weights", "attention", "swiglu")},
     **{name: f"engine.prefill:{name}" for name in ("naive", "split", "batched")},
-    "arithmetic": "backends.numba.tiles:Arithmetic.of",
+    "arithmetic": "backends.numba.quants:Arithmetic.of",
     "graphs": "backends.torch.graphs:Graphs.run",
     "bucket": "backends.buckets:bucket",
     "padded": "backends.torch.inputs:Shape.padded",

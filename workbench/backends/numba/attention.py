@@ -10,7 +10,9 @@ query's result does not depend on the threads, on the other rows of its step, or
 import math
 from typing import Any
 
+from workbench.backends.numba import few_queries
 from workbench.backends.numba.attention_plan import KEYS, SEGMENT
+from workbench.backends.numba.few_queries import HIGHEST, MIXED, SHRINK, TOTAL
 from workbench.backends.numba.kv_kernels import gather_keys, gather_values
 from workbench.backends.numba.rowwise import LOG2_E, exp2
 from workbench.backends.numba.simd import (
@@ -30,16 +32,10 @@ from workbench.backends.numba.simd import (
     unrolled,
 )
 from workbench.backends.numba.tasks import task
-from workbench.backends.numba.tiles import named
-from workbench.jit import helper, inlined
+from workbench.jit import helper, inlined, named
 
 KEY_VECTORS = KEYS // LANES
 HIDDEN = -3e38  # the highest score of a query that has seen no key yet
-# A query's partial result is a row with these columns.
-HIGHEST = 0  # a vector: its highest score so far, in every lane
-TOTAL = LANES  # a vector: the sum of its weights, lane by lane
-SHRINK = 2 * LANES  # a vector: how much the latest tile's highest score shrinks everything earlier
-MIXED = 3 * LANES  # from here on: the sum of weight × value
 
 
 def product_tile(height: int, width: int) -> Any:
@@ -173,10 +169,14 @@ def attend(
         clear(segment, query, size)
         clear(results, query, size)
 
+    are_few = few_queries.suits(count, keys, size)
     for tile in range(start, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
-        gather_keys(keys, values, head, size, cells, key_tile)
-        multiply(queries, count, key_tile, size, len(cells), scores, False)
+        if are_few:
+            few_queries.score(count, (queries, keys, values, head, size, cells, scores))
+        else:
+            gather_keys(keys, values, head, size, cells, key_tile)
+            multiply(queries, count, key_tile, size, len(cells), scores, False)
         for row in range(rows):
             first_seen = spans[first_row + row, 0] - tile
             stop_seen = spans[first_row + row, 1] - tile  # the causal mask
@@ -184,8 +184,12 @@ def attend(
                 for query in range(row * group, (row + 1) * group):
                     hide(scores, query, first_seen, stop_seen)
         online_softmax(scores, count, segment)
-        gather_values(keys, values, head, size, cells, value_tile)
-        multiply(scores, count, value_tile, len(cells), size, segment, True)
+        if are_few:
+            later = visible[min(tile + KEYS, stop - 1) : stop]
+            few_queries.mix(count, (scores, keys, values, head, size, cells, later, segment))
+        else:
+            gather_values(keys, values, head, size, cells, value_tile)
+            multiply(scores, count, value_tile, len(cells), size, segment, True)
         if (tile + KEYS - edge) % SEGMENT == 0 or tile + KEYS >= stop:
             for query in range(count):
                 merge(results, query, segment, query, size)
@@ -193,18 +197,18 @@ def attend(
 
 
 @task
-def finish(block: int, _thread: int, blocks: Any, shape: Any, partials: Any, out: Any) -> None:
-    """Merge the parts of a block of rows in order, and divide each query's sum by the total of its weights."""
+def finish(piece: int, _thread: int, blocks: Any, shape: Any, partials: Any, out: Any) -> None:
+    """Merge one K/V head's parts of a block of rows in order, and divide each query's sum by its weights' total."""
     kv_heads, group, size, _ = shape
+    block, head = divmod(piece, kv_heads)
     first_row, rows, slot, parts = blocks[block]
     heads = kv_heads * group
-    at = slot * heads
-    for head in range(kv_heads):
-        for row in range(first_row, first_row + rows):
-            for start in range(head * group * size, (head + 1) * group * size, size):
-                for part in range(1, parts):
-                    merge(partials, at, partials, at + part * rows * heads, size)
-                inverse = splat(1.0) / sum_of_lanes(load(partials, at, TOTAL))
-                for i in range(0, size, LANES):
-                    store_some(out, row, start + i, load(partials, at, MIXED + i) * inverse, size - i)
-                at += 1
+    at = slot * heads + head * rows * group
+    for row in range(first_row, first_row + rows):
+        for start in range(head * group * size, (head + 1) * group * size, size):
+            for part in range(1, parts):
+                merge(partials, at, partials, at + part * rows * heads, size)
+            inverse = splat(1.0) / sum_of_lanes(load(partials, at, TOTAL))
+            for i in range(0, size, LANES):
+                store_some(out, row, start + i, load(partials, at, MIXED + i) * inverse, size - i)
+            at += 1

@@ -67,6 +67,7 @@ class Buffers:
         self._threads = threads
         self._slots: defaultdict[int, list[_Slot]] = defaultdict(list)  # by width
         self._quantised: dict[tuple[int, DTypeLike], tuple[Floats, tuple[NDArray[Any], ...]]] = {}
+        self._unpacked: dict[tuple[int, int], NDArray[np.int8]] = {}
 
     def take(self, rows: int, width: int) -> Activations:
         """The first array that is free, so that the same few stay in the CPU's cache."""
@@ -91,6 +92,12 @@ class Buffers:
             arrays = tuple(aligned_zeros((rows, padded(count, item)), item) for count, item in layouts)
             kept = self._quantised[width, dtype] = (aligned_zeros((self._threads, padded(width)), np.float32), arrays)
         return kept
+
+    def unpacked(self, panels: int, size: int) -> NDArray[np.int8]:
+        """Where each thread unpacks the low-bit weights of one tile: (threads, panels, at least `size` bytes)."""
+        if (panels, size) not in self._unpacked:
+            self._unpacked[panels, size] = aligned_zeros((self._threads, panels, padded(size, np.int8)), np.int8)
+        return self._unpacked[panels, size]
 
     def trim(self, rows: int) -> None:
         """After a step of `rows` rows, free what is too large to keep."""

@@ -3,6 +3,7 @@
 Where a target names no instruction, plain arithmetic gives the same result.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -57,3 +58,24 @@ def dot_bytes_in_halves(b: Any, target: Target, weights: Any, x: Any, total: Any
         pairs = _plain_dot(b, _seen_as(b, weights, 16), _seen_as(b, x, 16), 8, signed=False)
     # This sum never saturates. But LLVM would regroup plain additions, and run out of registers.
     return _seen_as(b, call_llvm(b, f"llvm.sadd.sat.v{halves.type.count}i16", halves.type, halves, pairs), 32)
+
+
+def dot_signed_bytes(b: Any, target: Target, weights: Any, x: Any, total: Any) -> Any:
+    """Four products of signed bytes, where no instruction makes them: first the even bytes as words, then the odd."""
+    words = [_seen_as(b, vector, 16) for vector in (weights, x)]
+    eight = words[0].type(8)
+    for high_bytes in ([b.shl(own, eight) for own in words], words):
+        total = dot_words(b, target, *(_seen_as(b, b.ashr(own, eight), 32) for own in high_bytes), total)
+    return total
+
+
+def look_up(b: Any, target: Target, table: Sequence[int], indices: Any) -> Any:
+    """Replace each byte, which is below 16, by that entry of a table of bytes."""
+    places = _seen_as(b, indices, 8)
+    entries = places.type([entry % 256 for entry in table] * (places.type.count // 16))
+    if target.look_up:
+        return _seen_as(b, call_llvm(b, target.look_up, places.type, entries, places), 32)
+    found = places.type(None)
+    for at in map(ir.IntType(32), range(places.type.count)):
+        found = b.insert_element(found, b.extract_element(entries, b.extract_element(places, at)), at)
+    return _seen_as(b, found, 32)

@@ -82,14 +82,13 @@ def store_kv(piece: int, _thread: int, qkv: Any, cells: Any, keys: Any, values: 
 
 
 @inlined
-def read_run(cache: Any, head: int, cell: int, size: int, start: int, out: Any) -> None:
-    """A cell's RUN values from `start` on, as vectors of floats. Those past `size` mean nothing."""
+def read_vector(cache: Any, head: int, cell: int, size: int, start: int, number: int) -> Any:
+    """A cell's vector `number`, counted from its value `start`, as floats. Those past `size` mean nothing."""
     numbers, scales = cache
-    first_scale = scale_index(cell, size, start)
-    for block in range(RUN // Q8_BLOCK):
-        for v in range(block * BLOCK_VECTORS, (block + 1) * BLOCK_VECTORS):
-            vector = load(numbers, head, cell * size + start + v * LANES)
-            out[v] = vector if item_bytes(numbers) > 1 else vector * broadcast(scales, head, first_scale + block)
+    vector = load(numbers, head, cell * size + start + number * LANES)
+    if item_bytes(numbers) > 1:
+        return vector
+    return vector * broadcast(scales, head, scale_index(cell, size, start) + number // BLOCK_VECTORS)
 
 
 @inlined
@@ -102,7 +101,6 @@ def prefetch_run(cache: Any, head: int, at: int) -> None:
 @helper
 def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: Any) -> None:
     """out[i][j] = value i of the key in cells[j], so that a vector's lanes are different keys."""
-    run = registers(RUN_VECTORS, splat(0.0))
     runs = registers(RUN, splat(0.0))  # [vector of the run][key]
     square = registers(LANES, splat(0.0))
     for at in range(RUN):
@@ -111,10 +109,9 @@ def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: A
         for start in range(0, size, RUN):
             for lane in range(min(LANES, len(cells) - j)):
                 cell = cells[j + lane]
-                read_run(keys, head, cell, size, start, run)
                 prefetch_run(values, head, cell * size + start)  # `gather_values` needs them next
                 for v in range(RUN_VECTORS):
-                    runs[v * LANES + lane] = run[v]
+                    runs[v * LANES + lane] = read_vector(keys, head, cell, size, start, v)
             for i in range(0, min(RUN, size - start), LANES):
                 for lane in range(LANES):
                     square[lane] = runs[i + lane]
@@ -126,11 +123,9 @@ def gather_keys(keys: Any, values: Any, head: int, size: int, cells: Any, out: A
 @helper
 def gather_values(keys: Any, values: Any, head: int, size: int, cells: Any, out: Any) -> None:
     """out[j] = the value in cells[j]. They are taken in pairs, so an odd one out comes twice."""
-    run = registers(RUN_VECTORS, splat(0.0))
     for start in range(0, size, RUN):
         for j in range(len(cells) + len(cells) % 2):
             cell = cells[min(j, len(cells) - 1)]
-            read_run(values, head, cell, size, start, run)
             prefetch_run(keys, head, (cell + len(cells)) * size + start)  # the next tile most likely follows this one
             for v in range(RUN_VECTORS):
-                store(out, j, start + v * LANES, run[v])
+                store(out, j, start + v * LANES, read_vector(values, head, cell, size, start, v))

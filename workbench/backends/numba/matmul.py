@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
+from workbench.backends.numba.quants import unpacker
 from workbench.backends.numba.simd import LANES, TARGET
 from workbench.backends.numba.targets import Tile
 from workbench.backends.numba.tasks import task
-from workbench.backends.numba.tiles import float_tile, named, quantised_tile
+from workbench.backends.numba.tiles import float_tile, quantised_tile
 from workbench.backends.protocol import Ints
-from workbench.model.formats import FORMATS, Format, Type
+from workbench.jit import named
+from workbench.model.formats import FORMATS, LOW_BIT, Format, Type
 
 STREAMS = 4  # panels that a one-token tile reads at once: several streams keep more memory requests in flight
 AHEAD = 1024  # bytes between the weight in use and the one being asked for
@@ -58,13 +60,16 @@ def matmul_kernel(kind: Type) -> Any:
     weights = FORMATS[kind]
     make_tile = functools.partial(quantised_tile if weights.integers else float_tile, weights)
     height, width = tall_tile(weights)
+    # With many rows, it pays to give each low-bit integer a byte of its own first, once for all of them.
+    unpacks = kind in LOW_BIT
+    unpack = unpacker(weights)
     # The fewer rows share a weight, the more a tile waits for memory. So the smaller ones ask for weights early.
-    tall = make_tile(height, width)
+    tall = make_tile(height, width, unpacked=True) if unpacks else make_tile(height, width)
     four = make_tile(4, width, panels_ahead=width)
     pair = make_tile(2, STREAMS, ahead=AHEAD)
     single = make_tile(1, STREAMS, ahead=AHEAD)
 
-    def matmul(piece: int, _thread: int, matrix: Any, x: Any, target: Any, bands: Any, cut: Any) -> None:
+    def matmul(piece: int, thread: int, matrix: Any, x: Any, target: Any, bands: Any, cut: Any, spare: Any) -> None:
         """Some panels for a band of rows. A panel comes from memory once, and from the cache after that."""
         panels, parts, unit = cut
         band, part = divmod(piece, parts)
@@ -90,8 +95,13 @@ def matmul_kernel(kind: Type) -> Any:
             strips = range(first, first + gap, 1)
         for strip in strips:
             for panel in range(strip, min(strip + STREAMS, stop), width):
+                for_tall = matrix
+                if unpacks and after_tall > first_row:
+                    for p in range(width):
+                        unpack(matrix[0], min(panel + p, stop - 1), spare[thread], p)
+                    for_tall = (spare[thread], matrix[1], matrix[2])
                 for row in range(first_row, after_tall, height):
-                    tall(matrix, x, output, row, panel, 1, stop - 1)
+                    tall(for_tall, x, output, row, panel, 1, stop - 1)
                 for row in range(after_tall, after_fours, 4):
                     four(matrix, x, output, row, panel, 1, stop - 1)
             if stop_row - after_fours >= 2:

@@ -11,9 +11,10 @@ from workbench.backends.numba import attention, experts, heads, kv_kernels, matm
 from workbench.backends.numba.attention_plan import KEYS, Plan, most_block_rows, plan_step
 from workbench.backends.numba.buffers import Activations, Buffers, aligned_zeros, padded
 from workbench.backends.numba.packing import NO_VECTOR, Matrix
+from workbench.backends.numba.quants import Arithmetic
 from workbench.backends.numba.rowwise import GEGLU, NORM, PLAIN, SWIGLU
+from workbench.backends.numba.simd import LANES
 from workbench.backends.numba.tasks import TaskList, row_pieces
-from workbench.backends.numba.tiles import Arithmetic
 from workbench.backends.protocol import Batch, Floats, Ints, Operations
 from workbench.cache.pools import SlotIds
 from workbench.model.config import Config
@@ -200,8 +201,10 @@ class NumbaOperations(Operations):
         arithmetic = ARITHMETIC[matrix.format.kind]
         rows = source.rows
         spare, out = self.buffers.quantised(rows, matrix.inputs, np.int8 if arithmetic.inputs == 4 else np.int16)
-        sizes = (rows, matrix.format.group, arithmetic.zero)
-        self._queue(rowwise.quantise_rows, row_pieces(rows), self._source(source, matrix.inputs), *sizes, spare, out)
+        sizes = (matrix.format.block, matrix.format.group, arithmetic.zero)
+        self._queue(
+            rowwise.quantise_rows, row_pieces(rows), self._source(source, matrix.inputs), rows, sizes, spare, out
+        )
         return out
 
     def norm(self, x: Activations, weight: Floats) -> Activations:
@@ -247,8 +250,9 @@ class NumbaOperations(Operations):
             each = (rows // touched, len(values) // part.experts, values.nbytes // part.experts)
             cut = matmul.cut(part.format, *each, self._most_threads, touched)
             kernel = matmul.matmul_kernel(part.format.kind)
+            spare = self.buffers.unpacked(matmul.tall_tile(part.format)[1], part.inputs * LANES)
             output = (out.padded, column, part.bias, *added)
-            self._queue(kernel, len(bands) * cut.parts, part.arrays, prepared, output, bands, tuple(cut))
+            self._queue(kernel, len(bands) * cut.parts, part.arrays, prepared, output, bands, tuple(cut), spare)
             column += part.outputs
         return out
 
@@ -324,7 +328,8 @@ class NumbaOperations(Operations):
         inputs = (queries.padded, store.keys[source], store.values[source], lists)
         pieces = len(step.plan.parts) * group.kv_heads
         self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch[number], partials.padded)
-        self._queue(attention.finish, len(step.blocks), step.blocks, shape, partials.padded, out.padded)
+        pieces = len(step.blocks) * group.kv_heads
+        self._queue(attention.finish, pieces, step.blocks, shape, partials.padded, out.padded)
         return self._as_cached(out, out.width, size)
 
     def wanted_rows(self, x: Activations) -> Activations | None:

@@ -7,6 +7,7 @@ the batch, tile or thread count. That is why the logits are the same to the last
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,13 @@ from workbench.backends.numba.buffers import CACHE_LINE, aligned_zeros, padded
 from workbench.backends.numba.simd import LANES, TARGET
 from workbench.backends.protocol import Floats, Ints
 from workbench.hardware import default_threads
-from workbench.model.blocks import EACH_BYTE, Words, take_apart
-from workbench.model.formats import FORMATS, LOW_BIT
+from workbench.model.blocks import Blocks, Bytes, dequantised, take_apart
+from workbench.model.formats import FORMATS, LOW_BIT, Format, Plane
 from workbench.model.tensors import Q8_BLOCK, Tensor, Type, stacked, to_floats, zeros
 
 STEP = TARGET.products  # neighbouring inputs whose 8-bit weights a lane takes at once
 SLAB_BYTES = 1 << 26
-CACHED_VALUES = 1 << 20  # so many weights, a byte each, are taken apart within the CPU's cache
+CACHED_BYTES = 1 << 20  # of a file are packed at a time, within the CPU's cache
 MOST_PACKERS = 4  # threads; more would only wait for Python's lock
 # The kernels tell the float types apart by dtype: see `simd.load`.
 FLOAT_DTYPES: dict[Type, DTypeLike] = {Type.F32: np.float32, Type.F16: np.uint16, Type.BF16: np.int16}
@@ -45,6 +46,10 @@ class Matrix:
         self.bias = _vector(tensor.bias)
         self.parts: list[Matrix] = []  # a fused matrix whose types differ has these, in place of arrays
 
+    def fill(self, first_row: int, raw: Bytes) -> None:
+        """Pack some rows, as the file stores them. `first_row` starts a panel."""
+        raise NotImplementedError("A fused matrix's parts are filled one by one.")
+
     def rows(self, indices: Ints) -> Floats:
         """Some rows, unpacked. This lets a tied model keep its embedding table only once."""
         raise NotImplementedError("A table is never fused.")
@@ -57,10 +62,13 @@ def _vector(tensor: Tensor | None) -> Floats:
     return np.pad(tensor.floats(), (0, padded(tensor.size) - tensor.size))[None]
 
 
+def _whole_panels(rows: NDArray[Any]) -> NDArray[Any]:
+    return np.pad(rows, ((0, -len(rows) % LANES), (0, 0))) if len(rows) % LANES else rows
+
+
 def _fill_panels(panels: NDArray[Any], first_row: int, rows: NDArray[Any]) -> None:
     """Transpose (rows, items) into panels of [item][lane]."""
-    rows = np.pad(rows, ((0, -len(rows) % LANES), (0, 0))) if len(rows) % LANES else rows
-    source = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
+    source = _whole_panels(rows).reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
     panels[first_row // LANES :][: len(source)].view(rows.dtype).reshape(source.shape)[...] = source
 
 
@@ -70,9 +78,10 @@ class FloatPanels(Matrix):
     def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
         super().__init__(tensor)
         values = allocate(-(-tensor.rows // LANES), tensor.shape[1] * LANES, FLOAT_DTYPES[tensor.kind])
-        for first_row, raw in tensor.chunks(LANES):
-            _fill_panels(values, first_row, raw.view(values.dtype))
         self.arrays = (values, NO_SCALES, NO_SUB_SCALES)
+
+    def fill(self, first_row: int, raw: Bytes) -> None:
+        _fill_panels(self.arrays[0], first_row, raw.view(self.arrays[0].dtype))
 
     def rows(self, indices: Ints) -> Floats:
         values = self.arrays[0]
@@ -89,12 +98,13 @@ class Q8Panels(Matrix):
         panels = -(-tensor.rows // LANES)
         values = allocate(panels, tensor.shape[1] * LANES, np.int8)
         scales = allocate(panels, tensor.shape[1] // Q8_BLOCK * LANES, np.uint16)
-        for first_row, raw in tensor.chunks(LANES):
-            blocks = raw.view([("scale", np.uint16), ("quants", np.uint8, Q8_BLOCK)])
-            quants = (blocks["quants"] ^ np.uint8(TARGET.q8_offset)).reshape(len(raw), -1)
-            _fill_panels(values, first_row, quants.view(f"u{STEP}"))
-            _fill_panels(scales, first_row, blocks["scale"])
         self.arrays = (values, scales, NO_SUB_SCALES)
+
+    def fill(self, first_row: int, raw: Bytes) -> None:
+        blocks = raw.view([("scale", np.uint16), ("quants", np.uint8, Q8_BLOCK)])
+        quants = (blocks["quants"] ^ np.uint8(TARGET.q8_offset)).reshape(len(raw), -1)
+        _fill_panels(self.arrays[0], first_row, quants.view(f"u{STEP}"))
+        _fill_panels(self.arrays[1], first_row, blocks["scale"])
 
     def rows(self, indices: Ints) -> Floats:
         values, scales, _ = self.arrays
@@ -106,73 +116,58 @@ class Q8Panels(Matrix):
         return blocks.reshape(len(indices), -1)
 
 
-class LowBitPanels(Matrix):
-    """One form for all types of 4 to 6 bits. A step is four neighbouring inputs, a byte for each.
+def panel_format(weights: Format) -> Format:
+    """Return the format as it lies in a panel, where each plane's run is a whole number of 32-bit words."""
+    return replace(weights, high=Plane(1, 4)) if weights.high == Plane(1, 1) else weights
 
-    Values are [panel][group][word][lane]. Each 32-bit word holds the low nibbles of two steps. With more than 4 bits,
-    a last word holds the high bits of all the group's steps. Scales are float16 [panel][block][scale, minimum][lane],
-    and a K-quant's sub-scales int8 [panel][group][scale, minimum][lane].
+
+def _moved_bits(high: Bytes, old_run: int, new_run: int) -> Bytes:
+    """Give a one-bit plane of 32 integers a block another run."""
+    bits = np.unpackbits(high.reshape(-1), bitorder="little").reshape(-1, 4 // old_run, old_run, 8)
+    in_order = bits.swapaxes(2, 3).reshape(-1, 4 // new_run, 8, new_run)
+    return np.packbits(in_order.swapaxes(2, 3), bitorder="little").reshape(high.shape)
+
+
+class LowBitPanels(Matrix):
+    """One form for all types of 2 to 6 bits: the file's own planes, with the outputs of a panel side by side.
+
+    Values are 32-bit words [panel][block][word][lane], the low plane's words before the high plane's. Scales are
+    float16 [panel][block][scale, minimum][lane], and a K-quant's sub-scales int8 [panel][block][item][lane].
     """
 
     def __init__(self, tensor: Tensor, allocate: Allocate) -> None:
         super().__init__(tensor)
-        weights = self.format
+        self._low_words = self.format.block * self.format.low.bits // 32
         panels = -(-tensor.rows // LANES)
-        count = (1 + weights.has_minimum) * LANES
-        values = allocate(panels, self.inputs * weights.bits // 8 * LANES, np.int8)
-        scales = allocate(panels, self.inputs // weights.block * count, np.uint16)
-        sub_scales = allocate(panels, self.inputs // weights.group * count * weights.has_sub_scales, np.int8)
-        self.arrays = (values, scales, sub_scales)
-        step = max(1, CACHED_VALUES // self.inputs // LANES) * LANES
+        low, high, scales, sub_scales = take_apart(np.zeros((1, tensor.row_bytes), np.uint8), tensor.kind)
+        self.arrays = (
+            allocate(panels, (low.size + high.size) * LANES, np.int8),
+            allocate(panels, scales.size * LANES, np.uint16),
+            allocate(panels, sub_scales.size * LANES, np.int8),
+        )
 
-        def fill(first_row: int) -> None:
-            blocks = take_apart(tensor.read(first_row, min(first_row + step, tensor.rows)), tensor.kind)
-            _fill_panels(values, first_row, self._squeezed(blocks.quants).T)
-            _fill_panels(scales, first_row, blocks.scales.T)
-            if weights.has_sub_scales:
-                _fill_panels(sub_scales, first_row, blocks.sub_scales.T)
+    def _by_row(self) -> list[NDArray[Any]]:
+        """Return a view of each array of `Blocks`, as (panels, lanes, blocks, items). The planes' items are words."""
+        shape = (len(self.arrays[0]), self.inputs // self.format.block, -1, LANES)
+        words, scales, sub_scales = (
+            array.view(dtype).reshape(shape).transpose(0, 3, 1, 2)
+            for array, dtype in zip(self.arrays, (np.uint32, np.float16, np.int8), strict=True)
+        )
+        return [words[..., : self._low_words], words[..., self._low_words :], scales, sub_scales]
 
-        with ThreadPoolExecutor(min(default_threads(), MOST_PACKERS)) as packers:
-            list(packers.map(fill, range(0, tensor.rows, step)))
-
-    def _high_shifts(self) -> Words:
-        """(steps, 1): where in each byte of the last word a step's high bits lie."""
-        return np.arange(self.format.group // 4, dtype=np.uint32)[:, None] * np.uint32(self.format.bits - 4)
-
-    def _squeezed(self, quants: Words) -> NDArray[Any]:
-        """(steps, rows) to (words, rows)."""
-        rows = quants.shape[1]
-        groups = quants.reshape(-1, self.format.group // 4, rows)
-        low = groups & 15 * EACH_BYTE
-        words = low[:, 0::2] | low[:, 1::2] << 4
-        if self.format.bits > 4:
-            high = (groups ^ low) >> 4 << self._high_shifts()
-            words = np.concatenate([words, np.bitwise_or.reduce(high, axis=1, keepdims=True)], axis=1)
-        return words.reshape(-1, rows)
+    def fill(self, first_row: int, raw: Bytes) -> None:
+        low, high, scales, sub_scales = take_apart(_whole_panels(raw), self.format.kind)
+        if (run := panel_format(self.format).high.run) != self.format.high.run:
+            high = _moved_bits(high, self.format.high.run, run)
+        arrays = (low.view(np.uint32), high.view(np.uint32), scales, sub_scales)
+        for view, rows in zip(self._by_row(), arrays, strict=True):
+            panels = view[first_row // LANES :][: len(rows) // LANES]
+            panels[...] = rows.reshape(panels.shape)
 
     def rows(self, indices: Ints) -> Floats:
-        weights = self.format
-        panels, lanes = np.divmod(indices, LANES)
-        shape = (len(indices), self.inputs // weights.group, -1)
-
-        def own(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
-            return array.view(dtype).reshape(len(array), -1, LANES)[panels, :, lanes]  # (rows, items)
-
-        values, scales, sub_scales = self.arrays
-        words = own(values, np.uint32).reshape(shape)
-        nibbles = words[:, :, : weights.group // 8, None] >> np.array([0, 4], np.uint32)
-        steps = nibbles.reshape(shape) & 15 * EACH_BYTE  # (rows, groups, steps)
-        if weights.bits > 4:
-            steps |= (words[:, :, -1:] >> self._high_shifts().T & (2 ** (weights.bits - 4) - 1) * EACH_BYTE) << 4
-        quants = np.ascontiguousarray(steps).view(np.uint8).astype(np.float32) - weights.zero  # (rows, groups, group)
-        factors = own(scales, np.float16).astype(np.float32).reshape(len(indices), -1, 1 + weights.has_minimum)
-        with np.errstate(all="ignore"):  # damaged weights are reported once, by the sampler
-            if weights.has_sub_scales:
-                factors = factors.repeat(weights.block // weights.group, axis=1) * own(sub_scales, np.int8).reshape(
-                    shape
-                )
-            floats = quants * factors[:, :, :1] + (factors[:, :, 1:] if weights.has_minimum else 0)
-        return floats.reshape(len(indices), -1)
+        places = np.divmod(indices, LANES)
+        low, high, *scales = (np.ascontiguousarray(view[places]) for view in self._by_row())
+        return dequantised(Blocks(low.view(np.uint8), high.view(np.uint8), *scales), panel_format(self.format))
 
 
 PANELS: dict[Type, Callable[[Tensor, Allocate], Matrix]] = {
@@ -207,7 +202,15 @@ class Packer:
             mixed.parts = list(map(self, tensor.parts))
             return mixed
         if len(tensor.shape) == 2:
-            return PANELS[tensor.kind](tensor, self._allocate)
+            matrix = PANELS[tensor.kind](tensor, self._allocate)
+            step = max(1, CACHED_BYTES // tensor.row_bytes // LANES) * LANES
+
+            def fill(first_row: int) -> None:
+                matrix.fill(first_row, tensor.read(first_row, min(first_row + step, tensor.rows)))
+
+            with ThreadPoolExecutor(min(default_threads(), MOST_PACKERS)) as packers:
+                list(packers.map(fill, range(0, tensor.rows, step)))
+            return matrix
         experts, outputs, inputs = tensor.shape
         padding = zeros("padding", (-outputs % LANES, inputs), tensor.kind)
         matrix = self(stacked(*(part for own in tensor.experts() for part in (own, padding))))

@@ -96,26 +96,32 @@ def scale_and_inverse(largest: Any) -> tuple[Any, Any]:
 
 
 @task
-def quantise_rows(piece: int, thread: int, source: Any, rows: int, size: int, zero: int, spare: Any, out: Any) -> None:
-    """Transform each row, and round each group of `size` values to integers in [-127, 127] times one scale."""
+def quantise_rows(piece: int, thread: int, source: Any, rows: int, sizes: Any, spare: Any, out: Any) -> None:
+    """Transform each row, and round each block of it to integers in [-127, 127] times one scale.
+
+    The blocks and groups are as long as those of the weights. Each group also gets its sum, in the two forms that a
+    tile needs: −zero × the sum of its integers, and the sum of its rounded values.
+    """
     quants, scales, offsets, sums = out
-    width = source[-1]
+    block_size, group_size, zero = sizes
+    groups = block_size // group_size
     for row in rows_of(piece, rows):
         transform(source, row, spare, thread)
-        for group in range(width // size):
+        for block in range(source[-1] // block_size):
             largest = splat(0.0)
-            for i in range(group * size, (group + 1) * size, LANES):
+            for i in range(block * block_size, (block + 1) * block_size, LANES):
                 largest = larger_magnitude(largest, load(spare, thread, i))
             scale, inverse = scale_and_inverse(largest)
-            totals = splat(0)
-            for i in range(group * size, (group + 1) * size, LANES):
-                rounded = to_nearest_ints(load(spare, thread, i) * inverse)
-                store(quants, row, i, rounded)
-                totals = totals + rounded
-            total = first_lane(sum_of_lanes(totals))
-            scales[row, group] = first_lane(scale)
-            offsets[row, group] = -zero * total
-            sums[row, group] = first_lane(scale) * np.float32(total)
+            scales[row, block] = first_lane(scale)
+            for group in range(block * groups, (block + 1) * groups):
+                totals = splat(0)
+                for i in range(group * group_size, (group + 1) * group_size, LANES):
+                    rounded = to_nearest_ints(load(spare, thread, i) * inverse)
+                    store(quants, row, i, rounded)
+                    totals = totals + rounded
+                total = first_lane(sum_of_lanes(totals))
+                offsets[row, group] = -zero * total
+                sums[row, group] = first_lane(scale) * np.float32(total)
 
 
 @task

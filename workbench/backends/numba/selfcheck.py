@@ -71,11 +71,11 @@ def _batch(rows: Ints) -> Batch:
     return Batch(rows, rows, ROWS[: len(rows) : 2], [view])
 
 
-def _operations(kv_type: str = DEFAULT_KV_TYPE) -> Any:
+def _operations(kv_type: str = DEFAULT_KV_TYPE, config: Config = CONFIG) -> Any:
     from workbench.backends.numba.layer_operations import LayerOperations  # only now is the target set
     from workbench.backends.numba.packing import Packer
 
-    ops = LayerOperations(CONFIG, [ROPE], [len(ROWS)], 2, kv_type)
+    ops = LayerOperations(config, [ROPE], [len(ROWS)], 2, kv_type)
     ops.threads = 1  # the work is cut as for two, but other children have the other cores
     ops.begin(_batch(ROWS))
     return ops, Packer()
@@ -96,13 +96,18 @@ def matmul(name: str) -> Cases:
 
 
 def attention(kv_type: str) -> Cases:
-    ops, _ = _operations(kv_type)
-    heads = _floats(len(ROWS), CONFIG.heads + 2 * CONFIG.kv_heads, CONFIG.head_size)
+    yield from _attention(kv_type, CONFIG)
+    yield from _attention(kv_type, replace(CONFIG, head_size=64))  # decode reads such heads in another way
+
+
+def _attention(kv_type: str, config: Config) -> Cases:
+    ops, _ = _operations(kv_type, config)
+    heads = _floats(len(ROWS), config.heads + 2 * config.kv_heads, config.head_size)
     heads = decode(*encode(heads, kv_type))  # so that storing them rounds nothing
-    q, k, v = np.split(heads, [CONFIG.heads, CONFIG.heads + CONFIG.kv_heads], axis=1)
+    q, k, v = np.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
     qkv = ops.from_numpy(heads.reshape(len(ROWS), -1))
     ops.store_kv(0, qkv)
-    expected = reference.attention(q, k, v, ROWS[:, None] >= ROWS, CONFIG.attention_scale)
+    expected = reference.attention(q, k, v, ROWS[:, None] >= ROWS, config.attention_scale)
     yield ops.attend(0, qkv), expected
     ops.begin(_batch(ROWS[-1:]))  # one row is split along the cache
     yield ops.attend(0, ops.from_numpy(qkv.values[-1:])), expected[-1:]

@@ -5,7 +5,7 @@ Arrays are 2-D, and nothing checks bounds.
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -123,6 +123,12 @@ def load_bytes(_: Any, array: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
+def load_ints(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """One signed byte for each lane."""
+    return _at(ints, array, lambda b, address: b.sext(_read(b, address, ir.VectorType(I8, LANES)), ints.llvm))
+
+
+@intrinsic
 def load_bytes_as_words(_: Any, array: Any, row: Any, column: Any) -> Any:
     """Two signed bytes for each lane, each widened to 16 bits."""
 
@@ -131,6 +137,25 @@ def load_bytes_as_words(_: Any, array: Any, row: Any, column: Any) -> Any:
         return builder.bitcast(builder.sext(quants, ir.VectorType(I16, 2 * LANES)), ints.llvm)
 
     return _at(ints, array, emit)
+
+
+@intrinsic
+def part_of_words(_: Any, array: Any, words: Any, which: Any) -> Any:
+    """Each lane holds 32 bits from `array`: 1, 2 or 4 of its values. Return value number `which`, as a float."""
+
+    def emit(builder: Any, _array: Any, words: Any, which: Any) -> Any:
+        if array.dtype == types.float32:
+            return builder.bitcast(words, floats.llvm)
+        if array.dtype == types.int8:
+            to_top = _splat(builder, builder.sub(I32(24), builder.shl(builder.trunc(which, I32), I32(3))))
+            return builder.sitofp(builder.ashr(builder.shl(words, to_top), ints.llvm(24)), floats.llvm)
+        halves = builder.bitcast(words, ir.VectorType(I16, 2 * LANES))
+        even, odd = (_pick(builder, halves, halves, range(first, 2 * LANES, 2)) for first in (0, 1))
+        return float16.widen(
+            builder, builder.select(builder.trunc(which, ir.IntType(1)), odd, even), converts_float16(TARGET)
+        )
+
+    return _typed(floats(array, ints, types.intp), emit)
 
 
 @intrinsic
@@ -163,6 +188,12 @@ def _write(builder: Any, address: Any, value: Any) -> None:
 def store(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     """Write LANES values, rounded to the array's type."""
     return _at(types.void, array, lambda b, at, value: _write(b, at, _narrowed(b, value, array.dtype)), vector)
+
+
+@intrinsic
+def store_bytes(_: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Write four bytes for each lane."""
+    return _at(types.void, array, _write, vector)
 
 
 @intrinsic
@@ -245,6 +276,16 @@ def _integer_dot(emit: Callable[..., Any]) -> Any:
 dot_bytes = _integer_dot(dots.dot_bytes)
 dot_words = _integer_dot(dots.dot_words)
 dot_bytes_in_halves = _integer_dot(dots.dot_bytes_in_halves)
+dot_signed_bytes = _integer_dot(dots.dot_signed_bytes)
+
+
+def table_lookup(table: Sequence[int]) -> Any:
+    """Return a function that replaces each byte of a vector by that entry of a table of 16, if there is one."""
+
+    def emit(builder: Any, indices: Any) -> Any:
+        return dots.look_up(builder, TARGET, table, indices) if table else indices
+
+    return intrinsic(lambda _, indices: _typed(ints(ints), emit))
 
 
 @intrinsic

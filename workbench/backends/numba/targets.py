@@ -29,6 +29,7 @@ class Target:
     dot_bytes: str = ""
     dot_words: str = ""
     dot_bytes_in_halves: str = ""
+    look_up: str = ""
 
 
 _AVX2 = Target(
@@ -39,6 +40,7 @@ _AVX2 = Target(
     attention_tile=(6, 2),
     dot_words="llvm.x86.avx2.pmadd.wd",
     dot_bytes_in_halves="llvm.x86.avx2.pmadd.ub.sw",
+    look_up="llvm.x86.avx2.pshuf.b",
 )
 _AVX512BW = Target(
     "avx512bw",
@@ -48,6 +50,7 @@ _AVX512BW = Target(
     attention_tile=(6, 4),
     dot_words="llvm.x86.avx512.pmaddw.d.512",
     dot_bytes_in_halves="llvm.x86.avx512.pmaddubs.w.512",
+    look_up="llvm.x86.avx512.pshuf.b.512",
 )
 _AVX_VNNI = replace(
     _AVX2,
@@ -73,6 +76,7 @@ _NEON = Target(
     attention_tile=(4, 4),
     products=4,
     dot_bytes="llvm.aarch64.neon.sdot.v4i32.v16i8",
+    look_up="llvm.aarch64.neon.tbl1.v16i8",
 )
 _PORTABLE = Target("portable", frozenset(), lanes=4, float_tile=(4, 2), attention_tile=(4, 2))
 
