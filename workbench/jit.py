@@ -19,6 +19,7 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core import caching, compiler, registry, serialize
+from numba.core.runtime import rtsys
 
 from workbench.errors import WorkbenchError
 from workbench.files import PACKAGE, in_cache, write_bytes
@@ -96,7 +97,7 @@ class _DiskCache(caching.NullCache):
         if hashlib.sha256(data).digest() != checksum:
             return None
         caching._cache_log("[cache] data loaded from %r", str(file))
-        target_context.refresh()
+        rtsys.initialize(target_context)  # Numba's own cache imports the whole compiler here, which takes half a second
         return compiler.CompileResult._rebuild(target_context, *pickle.loads(data))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

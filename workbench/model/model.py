@@ -4,6 +4,8 @@ import copy
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -130,20 +132,24 @@ class Model:
     def is_packed(self, key: Hashable) -> bool:
         return key in self._packed
 
-    def packed(self, key: Hashable, pack: Callable[[Tensor], T]) -> Weights[T]:
-        """The weights in one backend's layout, made on the first call with this `key`."""
+    def packed(self, key: Hashable, pack: Callable[[Tensor], T], threads: int = 1) -> Weights[T]:
+        """The weights in one backend's layout, made on the first call with this `key`, so many tensors at a time."""
         with self._lock:
             if key not in self._packed:
-                with tqdm(
-                    total=self.nbytes,
-                    desc="Loading",
-                    unit="B",
-                    unit_scale=True,
-                    delay=3,
-                    mininterval=1,
-                    file=notice_stream(),
-                ) as progress:
-                    self._packed[key] = self.weights.map(
-                        lambda tensor: (pack(tensor), progress.update(tensor.nbytes))[0]
-                    )
+                self._packed[key] = self._pack(pack, threads)
             return self._packed[key]
+
+    def _pack(self, pack: Callable[[Tensor], T], threads: int) -> Weights[Any]:
+        tensors = list(self.weights)
+        in_bytes: dict[str, Any] = {"total": self.nbytes, "unit": "B", "unit_scale": True}
+        done = {}
+        with ExitStack() as stack:
+            progress = stack.enter_context(
+                tqdm(desc="Loading", delay=3, mininterval=1, file=notice_stream(), **in_bytes)
+            )
+            pool = ThreadPoolExecutor(threads)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            for tensor, packed in zip(tensors, (pool.map if threads > 1 else map)(pack, tensors), strict=True):
+                done[id(tensor)] = packed
+                progress.update(tensor.nbytes)
+        return self.weights.map(lambda tensor: done[id(tensor)])

@@ -170,6 +170,8 @@ def attend(
         clear(results, query, size)
 
     are_few = few_queries.suits(count, keys, size)
+    if are_few:
+        few_queries.ask_for_keys(keys, head, size, visible[start : min(start + KEYS, stop)])
     for tile in range(start, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
         if are_few:
@@ -185,7 +187,7 @@ def attend(
                     hide(scores, query, first_seen, stop_seen)
         online_softmax(scores, count, segment)
         if are_few:
-            later = visible[min(tile + KEYS, stop - 1) : stop]
+            later = visible[tile + KEYS : min(tile + 2 * KEYS, stop)] if tile + KEYS < stop else cells
             few_queries.mix(count, (scores, keys, values, head, size, cells, later, segment))
         else:
             gather_values(keys, values, head, size, cells, value_tile)

@@ -20,6 +20,7 @@ from workbench.model.model import Model
 from workbench.model.rope import Rope
 
 RECORDED_ROWS = 32  # a larger step is too long for Python's share to matter
+MOST_PACKERS = 4  # threads; more would only wait for Python's lock
 TASKS_PER_LAUNCH = 16  # in such a step: about a layer, because Ctrl-C has to wait for the end of a launch
 
 
@@ -56,7 +57,7 @@ class NumbaBackend(Backend):
         from workbench.backends.numba.packing import Packer
 
         self._free_cores = FreeCores()
-        self.weights = model.packed("numba", Packer())
+        self.weights = model.packed("numba", Packer(), min(self.threads, MOST_PACKERS))
         self.ops = LayerOperations(config, ropes, slots, self.threads, kv_type)
         self.stores = self.ops.stores
         self.states = self.ops.states = HostStates(config, state_slots, scratch=self.threads)

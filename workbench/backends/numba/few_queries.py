@@ -42,6 +42,27 @@ def suits(count: int, keys: Any, size: int) -> bool:
     return count <= MOST_QUERIES and size * item_bytes(keys[0]) % (4 * LANES) == 0
 
 
+@inlined
+def ask_for(numbers: Any, head: int, size: int, cells: Any, j: int, start: int, count: int) -> None:
+    """Ask memory for `count` values of cells[j], from `start` on. A kernel does so for every j, and then the next start.
+
+    If the cells are neighbours, the calls ask for the same values in the order in which they lie, which is much faster.
+    """
+    are_neighbours = cells[len(cells) - 1] - cells[0] == len(cells) - 1
+    in_order = cells[0] * size + start * len(cells) + j * count
+    at = in_order if are_neighbours else cells[min(j, len(cells) - 1)] * size + start
+    for i in range(0, count, CACHE_LINE // item_bytes(numbers)):
+        prefetch(numbers, head, at + i)
+
+
+@helper
+def ask_for_keys(keys: Any, head: int, size: int, cells: Any) -> None:
+    """`mix` asks for each later tile of keys, but nobody has asked for a part's first one."""
+    for cell in cells:
+        for i in range(0, size, CACHE_LINE // item_bytes(keys[0])):
+            prefetch(keys[0], head, cell * size + i)
+
+
 def scorer(height: int) -> Any:
     """`score(...)` multiplies `height` queries by the keys in `cells`.
 
@@ -62,25 +83,25 @@ def scorer(height: int) -> Any:
 
     def score(queries: Any, keys: Any, values: Any, head: int, size: int, cells: Any, scores: Any) -> None:
         numbers = keys[0]
+        in_vector = 4 * LANES // item_bytes(numbers)
         sums = registers(height, splat(0.0))
         square = registers(LANES, splat(0))
         scales = registers(2, splat(0.0))
         for j in range(0, len(cells), LANES):
             for r in range(height):
                 sums[r] = splat(0.0)
-            for start in range(0, size, 4 * LANES // item_bytes(numbers)):
+            own = cells[j : j + LANES]
+            for start in range(0, size, in_vector):
                 if item_bytes(numbers) == 1:
                     for lane in range(LANES):
-                        at = scale_index(cells[min(j + lane, len(cells) - 1)], size, start)
+                        at = scale_index(own[min(lane, len(own) - 1)], size, start)
                         square[lane] = load_bytes(keys[1], head, at)
-                        prefetch(values[1], head, at)
                     transpose(square)
                     for which in range(2):
                         scales[which] = part_of_words(keys[1], square[0], which)
                 for lane in range(LANES):
-                    at = cells[min(j + lane, len(cells) - 1)] * size + start
-                    square[lane] = load_bytes(numbers, head, at)
-                    prefetch(values[0], head, at)  # `mix` needs them next
+                    square[lane] = load_bytes(numbers, head, own[min(lane, len(own) - 1)] * size + start)
+                    ask_for(values[0], head, size, own, lane, start, in_vector)  # `mix` needs them next
                 transpose(square)
                 add_words(0, queries, numbers, square, scales, start, sums)
             for r in range(height):
@@ -100,10 +121,7 @@ def mixer(height: int) -> Any:
                 for w in range(WIDTH):
                     sums[r * WIDTH + w] = load(out, r, MIXED + start + w * LANES) * load(out, r, SHRINK)
             for j in range(len(cells)):
-                for i in range(0, WIDTH * LANES, CACHE_LINE // item_bytes(keys[0])):  # for the next tile
-                    prefetch(keys[0], head, later[min(j, len(later) - 1)] * size + start + i)
-                if item_bytes(keys[0]) == 1:
-                    prefetch(keys[1], head, scale_index(later[min(j, len(later) - 1)], size, start))
+                ask_for(keys[0], head, size, later, j, start, WIDTH * LANES)  # the next tile's
                 for w in range(WIDTH):
                     value = read_vector(values, head, cells[j], size, start, w)
                     for r in range(height):

@@ -16,7 +16,7 @@ from workbench.jit import named
 from workbench.model.formats import FORMATS, LOW_BIT, Format, Type
 
 STREAMS = 4  # panels that a one-token tile reads at once: several streams keep more memory requests in flight
-AHEAD = 1024  # bytes between the weight in use and the one being asked for
+AHEAD = 4096  # bytes, over all streams, between the weights in use and those being asked for
 BAND_ROWS = 192  # at most, so that a piece's activations stay in the core's own cache; a multiple of every tile
 MANY_ROWS = 64  # from here on, memory keeps up without being asked ahead
 PIECE_WORK = 1 << 17  # at least, in rows × bytes of weights: starting a piece costs a wait for memory
@@ -66,8 +66,9 @@ def matmul_kernel(kind: Type) -> Any:
     # The fewer rows share a weight, the more a tile waits for memory. So the smaller ones ask for weights early.
     tall = make_tile(height, width, unpacked=True) if unpacks else make_tile(height, width)
     four = make_tile(4, width, panels_ahead=width)
-    pair = make_tile(2, STREAMS, ahead=AHEAD)
-    single = make_tile(1, STREAMS, ahead=AHEAD)
+    streams = STREAMS // 2 if weights.has_sub_scales else STREAMS  # a K-quant's panel lies in three arrays
+    pair = make_tile(2, streams, ahead=AHEAD // streams)
+    single = make_tile(1, streams, ahead=AHEAD // streams)
 
     def matmul(piece: int, thread: int, matrix: Any, x: Any, target: Any, bands: Any, cut: Any, spare: Any) -> None:
         """Some panels for a band of rows. A panel comes from memory once, and from the cache after that."""
@@ -86,15 +87,15 @@ def matmul_kernel(kind: Type) -> Any:
         after_tall = stop_row - rows % height if rows >= MANY_ROWS else first_row
         after_fours = stop_row - (stop_row - after_tall) % 4
 
-        # A strip is STREAMS panels, `gap` apart.
+        # A strip is streams panels, `gap` apart.
         if after_fours > first_row:
             gap = 1
-            strips = range(first, stop, STREAMS)
-        else:  # only memory matters, and it is fastest on long runs: each stream takes its own quarter of the panels
-            gap = ceil_div(stop - first, STREAMS)
+            strips = range(first, stop, streams)
+        else:  # only memory matters, and it is fastest on long runs: each stream takes its own part of the panels
+            gap = ceil_div(stop - first, streams)
             strips = range(first, first + gap, 1)
         for strip in strips:
-            for panel in range(strip, min(strip + STREAMS, stop), width):
+            for panel in range(strip, min(strip + streams, stop), width):
                 for_tall = matrix
                 if unpacks and after_tall > first_row:
                     for p in range(width):

@@ -5,8 +5,8 @@ different *outputs*. No sum ever crosses lanes, and each output adds its terms i
 the batch, tile or thread count. That is why the logits are the same to the last bit.
 """
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from numpy.typing import DTypeLike, NDArray
 from workbench.backends.numba.buffers import CACHE_LINE, aligned_zeros, padded
 from workbench.backends.numba.simd import LANES, TARGET
 from workbench.backends.protocol import Floats, Ints
-from workbench.hardware import default_threads
 from workbench.model.blocks import Blocks, Bytes, dequantised, take_apart
 from workbench.model.formats import FORMATS, LOW_BIT, Format, Plane
 from workbench.model.tensors import Q8_BLOCK, Tensor, Type, stacked, to_floats, zeros
@@ -24,7 +23,6 @@ from workbench.model.tensors import Q8_BLOCK, Tensor, Type, stacked, to_floats, 
 STEP = TARGET.products  # neighbouring inputs whose 8-bit weights a lane takes at once
 SLAB_BYTES = 1 << 26
 CACHED_BYTES = 1 << 20  # of a file are packed at a time, within the CPU's cache
-MOST_PACKERS = 4  # threads; more would only wait for Python's lock
 # The kernels tell the float types apart by dtype: see `simd.load`.
 FLOAT_DTYPES: dict[Type, DTypeLike] = {Type.F32: np.float32, Type.F16: np.uint16, Type.BF16: np.int16}
 NO_VECTOR = np.zeros((0, 0), np.float32)
@@ -184,13 +182,15 @@ class Packer:
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self._lock = threading.Lock()
 
     def _allocate(self, rows: int, columns: int, dtype: DTypeLike) -> NDArray[Any]:
         size = rows * columns * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            self._free = aligned_zeros((max(size, SLAB_BYTES),), np.uint8)
-        taken = self._free[:size]
-        self._free = self._free[size + -size % CACHE_LINE :]
+        with self._lock:
+            if size > len(self._free):
+                self._free = aligned_zeros((max(size, SLAB_BYTES),), np.uint8)
+            taken = self._free[:size]
+            self._free = self._free[size + -size % CACHE_LINE :]
         return taken.view(dtype).reshape(rows, columns)
 
     def __call__(self, tensor: Tensor) -> Any:
@@ -204,12 +204,8 @@ class Packer:
         if len(tensor.shape) == 2:
             matrix = PANELS[tensor.kind](tensor, self._allocate)
             step = max(1, CACHED_BYTES // tensor.row_bytes // LANES) * LANES
-
-            def fill(first_row: int) -> None:
+            for first_row in range(0, tensor.rows, step):
                 matrix.fill(first_row, tensor.read(first_row, min(first_row + step, tensor.rows)))
-
-            with ThreadPoolExecutor(min(default_threads(), MOST_PACKERS)) as packers:
-                list(packers.map(fill, range(0, tensor.rows, step)))
             return matrix
         experts, outputs, inputs = tensor.shape
         padding = zeros("padding", (-outputs % LANES, inputs), tensor.kind)
