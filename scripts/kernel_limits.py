@@ -1,6 +1,8 @@
-"""How near the CPU kernels come to this machine's roofs. Each round times the roofs and the engine, in turns."""
+"""How near the CPU kernels come to this machine's roofs, and how soon they start. All arms take turns."""
 
 import argparse
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +18,10 @@ from workbench.model.model import Model
 DEPTH = 4096
 SEQUENCES = 16
 MATMULS = ("Q, K, V", "attention output", "gate and up", "down")
+FIRST_TOKEN = (
+    "import sys, workbench as wb; print(*wb.Engine(wb.load(sys.argv[1]), context=512).generate('Hello there', 1))",
+    "import sys, llama_cpp; print(llama_cpp.Llama(sys.argv[1], n_threads=2, verbose=False)('Hello there', max_tokens=1))",
+)
 
 
 def report(name: str, ratios: np.ndarray, form: str = ".0%") -> None:
@@ -80,14 +86,30 @@ def matmuls(model: Model, rounds: int) -> None:
     report(f"Matmuls in a step of {SEQUENCES} sequences ÷ the roof", in_batch / best)
 
 
+def start(model: Model, rounds: int) -> None:
+    """Each engine starts in a new process, and prints its first token. The file is in the system's file cache."""
+
+    def seconds(code: str) -> float:
+        begin = time.perf_counter()
+        with subprocess.Popen([sys.executable, "-u", "-c", code, model.path], stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            return time.perf_counter() - begin
+
+    ours, theirs = in_turns([partial(seconds, code) for code in FIRST_TOKEN], rounds)
+    print(
+        f"The first token comes after {np.median(ours):.2f} s, and llama-cpp-python's after {np.median(theirs):.2f} s."
+    )
+    report("Ours ÷ theirs", ours / theirs, ".2f")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["attention", "matmuls"])
+    parser.add_argument("what", choices=["attention", "matmuls", "start"])
     parser.add_argument("--model")
     parser.add_argument("--type")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
-    measure = attention if arguments.what == "attention" else matmuls
+    measure = {"attention": attention, "matmuls": matmuls, "start": start}[arguments.what]
     measure(wb.load(arguments.model, arguments.type), arguments.rounds)
 
 

@@ -142,6 +142,7 @@ def few_programs(monkeypatch):
         ({}, Type.F16, None),
         ({"architecture": "qwen3", "window": 9}, Type.F16, "q8_0"),
         ({"architecture": "qwen2", "unrotated": 8, "residual_scale": 0.3}, Type.Q5_1, None),
+        ({"experts": 3, "experts_used": 3}, Type.Q4_0, None),
     ],
 )
 def test_an_engine_on_these_kernels_matches_the_reference(few_programs, changes, kind, kv_type):

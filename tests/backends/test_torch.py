@@ -162,7 +162,9 @@ def test_quantised_weights_keep_their_width_and_their_values_and_are_shared(weig
     engine, other = on_cpu(model), on_cpu(model)
     assert engine._backend.weights is other._backend.weights
     held = sum(array.nbytes for array in engine._backend.weights.output.weights.arrays)
-    assert held <= 1.03 * model.weights.output.nbytes  # a K-quant's 6-bit scales take a byte each
+    assert (
+        held <= model.weights.output.nbytes + 4 * model.weights.output.size // 256
+    )  # a K-quant's 6-bit scales take a byte each
     expected = all_logits(wb.Engine(model, "reference"), tokens(20))
     assert np.abs(all_logits(engine, tokens(20)) - expected).max() < 1e-4 * np.ptp(expected)
 

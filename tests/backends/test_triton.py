@@ -34,6 +34,8 @@ CASES = [
     ("smollm2-135m", Type.Q5_1, "f16"),
     ("mistral-7b", Type.Q8_0, "f16"),
 ]
+MORE_FORMATS = [("llama-3.2-1b", kind, "f16") for kind in (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.IQ4_NL)]
+MIXTURE = ("granite-3.1-1b-a400m", Type.Q4_K, "f16")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -52,7 +54,7 @@ def test_kernels_match_the_reference_in_the_interpreter():
 @pytest.mark.parametrize("capability", [75, 86, 90])
 def test_every_kernel_compiles_without_spills_and_without_tensor_cores(capability, tmp_path):
     with launches() as found:
-        for shape, kind, kv_type in CASES:
+        for shape, kind, kv_type in [*CASES, *MORE_FORMATS, MIXTURE]:
             run_step(on_meta := backend_for(replace(SHAPES[shape], layers=1), kind, kv_type), [(4000, 1)])
             run_step(on_meta, [(0, 64)])
     last_of_each = {(own.name, *map(own.sizes.get, ("FORMAT", "SIZE", "HEADS", "STAGES"))): own for own in found}
@@ -75,7 +77,7 @@ def test_threads_do_not_pass_weights_to_each_other():
         assert kernel.metadata.shared <= 64  # bytes: the last sum of each output
 
 
-@pytest.mark.parametrize(("shape", "kind", "kv_type"), [CASES[1], CASES[6]])
+@pytest.mark.parametrize(("shape", "kind", "kv_type"), [CASES[1], CASES[6], MIXTURE])
 def test_no_step_compiles_what_the_self_check_has_not(shape, kind, kv_type, monkeypatch):
     monkeypatch.setattr(selfcheck, "_agree", lambda *_: None)  # meta tensors have no values
     with launches() as in_checks:
@@ -97,6 +99,14 @@ def test_a_layer_of_decode_is_at_most_12_launches(shape, kind, kv_type, sequence
             return count_launches(lambda: run_step(on_meta, sequences)).total()
 
     assert 7 <= total(2) - total(1) <= 12
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q4_K])
+def test_a_mixture_of_experts_never_reads_from_the_device(kind):
+    """A meta tensor has no values, so any read would raise an error."""
+    on_meta = backend_for(replace(SHAPES[MIXTURE[0]], layers=1), kind)
+    with launches():
+        assert [len(run_step(on_meta, sequences, False)) for sequences in ([(9, 1)] * 3, [(0, 200)])] == [3, 1]
 
 
 def attention_bytes(on_meta, sequences, monkeypatch):

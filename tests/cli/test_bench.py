@@ -208,3 +208,28 @@ def test_llama_cpp_comes_back_to_the_same_depth_of_a_hybrid():
         timer.seconds(bench.Test(0, 3, depth))
         logits.append(peer.llama_get_logits(timer._runner.llama.ctx)[: model.config.vocab_size])
     assert logits[0] != logits[1] == logits[2] != logits[3] == logits[4]
+
+
+@pytest.mark.parametrize(
+    "peer", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama.cpp", "transformers"))]
+)
+def test_several_sequences_count_all_their_tokens(capsys, peer):
+    against = ["--against", peer] if peer and pytest.importorskip(peer_race.PEERS[peer][0]) else []
+    assert (
+        main([*TINY, "-p", "6", "-n", "3", "-d", "0,5", "-b", "8", "-npl", "3", "-r", "2", "-o", "json", *against]) == 0
+    )
+    records = json.loads(capsys.readouterr().out)
+    assert len(records) == 4 * (1 + bool(peer)) and records[0]["test"] == "pp6 × 3"
+    for own in records:
+        tokens = own["samples_ts"][0] * own["samples_ns"][0] / 1e9
+        assert own["n_pl"] == 3 and tokens == pytest.approx(3 * (own["n_prompt"] + own["n_gen"]), rel=1e-3)
+
+
+def test_each_of_several_sequences_gets_every_token_once():
+    runner = peers.OursBatched(peers.Setup("workbench", "", 9, 1, 4, sequences=3), wb.load("synth:tiny"))
+    runner.prefill([1, 2, 3, 4, 5])
+    runner.rewind(3)
+    runner.decode(9)
+    cache = runner.engine.cache
+    assert [cache.tokens[cache.of(seq)].tolist() for seq in range(3)] == [[1, 2, 3, 9]] * 3
+    assert runner.engine.steps == 4 + 1

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import workbench as wb
 from tests.conftest import ODD
@@ -21,7 +22,9 @@ from tests.support import (
     rewrite,
     tokens,
 )
+from tests.tiny_models import tiny_model
 from workbench import lab
+from workbench.backends.torch.experts import sort_into_blocks
 from workbench.errors import FallbackWarning
 from workbench.model.formats import WEIGHT_TYPES
 from workbench.sources.outline import outline
@@ -88,9 +91,22 @@ def test_k_quants_run_as_in_llama_cpp_and_have_the_estimated_sizes(tmp_path_fact
     assert own < 1.25 * peer < 0.1 * exact.std()
 
 
-def test_torch_says_that_it_runs_without_graphs(mixture):
-    with pytest.warns(FallbackWarning, match="without CUDA graphs"):
-        assert not wb.Engine(mixture, "torch", device="cpu", cuda_graphs=True).cuda_graphs
+@pytest.mark.filterwarnings("ignore:CUDA graphs need a GPU")
+def test_torch_runs_them_in_a_graphs_padded_steps(mixture):
+    engine, exact = wb.Engine(mixture, "torch", device="cpu", cuda_graphs=True), wb.Engine(mixture, "reference")
+    assert engine.cuda_graphs
+    for count in (37, 3, 1):
+        np.testing.assert_allclose(engine.prefill(IDS[:count]), exact.prefill(IDS[:count]), atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 100])
+@pytest.mark.parametrize("favourites", [3, 4, 7])
+def test_every_visit_has_a_place_in_a_block_of_its_expert(rows, favourites):
+    chosen = torch.rand(rows, favourites, generator=torch.Generator().manual_seed(0)).argsort()[:, :3] + 7 - favourites
+    blocks = sort_into_blocks(chosen, 7)
+    size = len(blocks.rows) // len(blocks.experts)
+    assert blocks.experts[blocks.places // size].equal(chosen.flatten())
+    assert blocks.rows[blocks.places].equal(torch.arange(3 * rows) // 3) and len(blocks.rows) <= 6 * rows
 
 
 @pytest.mark.slow
@@ -170,6 +186,6 @@ def test_an_early_file_with_a_tensor_for_each_expert(mixture, tmp_path):
         wb.load(rewrite(early, tmp_path / "holed.gguf", tensors={"blk.1.ffn_up.2.weight": None}))
 
 
-def test_no_arm_is_named_for_graphs_that_a_mixture_does_not_have(mixture):
+def test_no_arm_is_named_for_graphs_that_a_hybrid_does_not_have():
     with pytest.warns(FallbackWarning):
-        assert list(lab.eager_and_graphs(mixture, 8, None, "cpu")) == ["eager", "eager again"]
+        assert list(lab.eager_and_graphs(tiny_model("lfm2"), 8, None, "cpu")) == ["eager", "eager again"]

@@ -25,14 +25,14 @@ def q4_k_m():
 
 
 @pytest.fixture(scope="module")
-def q3_k_m(q4_k_m, tmp_path_factory):
-    """Q3_K wherever the other file has Q4_K. Bytes of 0 are valid blocks."""
+def iq3_s(q4_k_m, tmp_path_factory):
+    """IQ3_S, which has no kernel, wherever the other file has Q4_K. Bytes of 0 are valid blocks."""
     tensors = {
-        name: (np.zeros((tensor.rows, tensor.shape[-1] // 256 * 110), np.uint8), Type.Q3_K)
+        name: (np.zeros((tensor.rows, tensor.shape[-1] // 256 * 110), np.uint8), Type.IQ3_S)
         for name, tensor in wb.load(q4_k_m).tensors.items()
         if tensor.kind == Type.Q4_K
     }
-    keys = {"general.file_type": int(gguf.LlamaFileType.MOSTLY_Q3_K_M), "general.name": "wide"}
+    keys = {"general.file_type": int(gguf.LlamaFileType.MOSTLY_IQ3_S), "general.name": "wide"}
     return rewrite(q4_k_m, tmp_path_factory.mktemp("models") / "m.gguf", keys, tensors)
 
 
@@ -60,15 +60,15 @@ def test_torch_runs_its_own_values(q4_k_m, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_widened_file_is_named_for_what_runs_and_for_what_it_was(q3_k_m):
-    for model in (wb.load(q3_k_m), wb.load(q3_k_m, "q3_k_m"), wb.load(q3_k_m, "q8_0")):
+def test_a_widened_file_is_named_for_what_runs_and_for_what_it_was(iq3_s):
+    for model in (wb.load(iq3_s), wb.load(iq3_s, "iq3_s"), wb.load(iq3_s, "q8_0")):
         conditions = lab.conditions(wb.Engine(model))
-        assert (conditions["weight_type"], conditions["model"]) == ("q8_0", "wide (from Q3_K_M)")
-        assert model.stored_type == "q3_k_m"
+        assert (conditions["weight_type"], conditions["model"]) == ("q8_0", "wide (from IQ3_S)")
+        assert model.stored_type == "iq3_s"
 
 
 def test_a_few_widened_tensors_do_not_rename_a_mix(q4_k_m, tmp_path):
-    tensors = {"blk.0.attn_q.weight": (np.zeros((256, 136), np.uint8), Type.IQ4_XS)}
+    tensors = {"blk.0.attn_q.weight": (np.zeros((256, 110), np.uint8), Type.IQ3_S)}
     model = wb.load(rewrite(q4_k_m, tmp_path / "m.gguf", tensors=tensors))
     assert (model.weight_type, model.name) == ("q4_k_m", wb.load(q4_k_m).name)
 
@@ -90,27 +90,29 @@ def test_a_random_model_really_has_a_k_quants_type(name, kind):
 
 
 def test_no_random_model_has_a_type_without_a_kernel():
-    with pytest.raises(wb.WorkbenchError, match="no kernel for iq4_xs"):
-        wb.load("synth:tiny", "iq4_xs")
+    with pytest.raises(wb.WorkbenchError, match="no kernel for iq3_s"):
+        wb.load("synth:tiny", "iq3_s")
 
 
 @pytest.mark.parametrize("weight_type", ["q8_0", "q4_0", "f16"])
-def test_bench_refuses_a_type_that_the_file_does_not_run_in(q4_k_m, q3_k_m, capsys, weight_type):
-    for file, own in ((q4_k_m, "q4_k_m"), (q3_k_m, "q3_k_m")):
+def test_bench_refuses_a_type_that_the_file_does_not_run_in(q4_k_m, iq3_s, capsys, weight_type):
+    for file, own in ((q4_k_m, "q4_k_m"), (iq3_s, "iq3_s")):
         assert main(["bench", "-m", str(file), "--type", weight_type, "-p", "4", "-n", "0", "-r", "1"]) == 1
         assert f"holds {own} weights, not {weight_type}" in capsys.readouterr().err
         assert load_file(file, own.upper()) == file
 
 
-@pytest.mark.parametrize(("engine", "named"), [("workbench", "Q8_0"), ("llama.cpp", "Q3_K_M")])
-def test_each_row_of_a_race_names_the_type_that_its_engine_ran(q3_k_m, engine, named):
-    model = wb.load(q3_k_m)
-    timing = peer_race.Timing(peers.Setup(engine, str(q3_k_m), 4, 1, 4), peers.Test(4, 0, 0), "1", "", None, [0.1])
+@pytest.mark.parametrize(("engine", "named"), [("workbench", "Q8_0"), ("llama.cpp", "IQ3_S")])
+def test_each_row_of_a_race_names_the_type_that_its_engine_ran(iq3_s, engine, named):
+    model = wb.load(iq3_s)
+    timing = peer_race.Timing(peers.Setup(engine, str(iq3_s), 4, 1, 4), peers.Test(4, 0, 0), "1", "", None, [0.1])
     assert output.record(timing, timing, model)["model_type"].endswith(named)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q5_K_M", "Q6_K"])
+@pytest.mark.parametrize(
+    "recipe", ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q6_K"]
+)
 def test_a_random_k_quant_has_the_types_of_llama_quantize_and_runs_in_llama_cpp(tmp_path, recipe):
     ours = lab.load_slice(WIDE, recipe)
     theirs = wb.load(quantised(lab.load_slice(WIDE, "f32").path, tmp_path / "m.gguf", recipe))

@@ -51,7 +51,7 @@ def test_k_quants_hold_the_values_that_llama_cpp_reads(tmp_path_factory, tmp_pat
     decoded = wb.load(quantised(path, tmp_path / "decoded.gguf", "F32")).tensors
     for name, tensor in wb.load(path, "f32").tensors.items():
         np.testing.assert_allclose(tensor.floats(), decoded[name].floats(), rtol=0, atol=1e-6)
-    assert wb.load(path).weight_type == (recipe.lower() if recipe[:2] in ("Q4", "Q5", "Q6") else "q8_0")
+    assert wb.load(path).weight_type == recipe.lower()
     theirs = llama_cpp_logits(path, tokens(64))
     ours = all_logits(wb.Engine(wb.load(path)), tokens(64))
     assert np.abs(ours - theirs).mean() < 6e-2 * theirs.std()  # both round activations to 8 bits, as for Q8_0

@@ -181,12 +181,10 @@ def weight_types(device: str) -> Iterator[Measurement]:
 
 
 def families(device: str) -> Iterator[Measurement]:
-    """Those with operations of their own. A mixture of experts and a hybrid have no graphs."""
+    """Those with operations of their own. A hybrid has no graphs."""
     for kind in (Type.F16, Type.Q4_K):
         yield from against_reference(f"Gemma, {kind.name}", briefly, random_model(GEMMA, kind), device, 32)
-        mixture = random_model(MIXTURE, kind)
-        eager = Engine(mixture, "torch", 32, device=device, cuda_graphs=False)
-        yield from compared(f"experts, {kind.name}", briefly, Engine(mixture, "reference", 32), {"eager": eager})
+        yield from against_reference(f"experts, {kind.name}", briefly, random_model(MIXTURE, kind), device, 32)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder) / "hybrid.gguf"
         write_random_model(RECURRENT, "hybrid", "f16", path)  # its decays must have a real model's sign and size

@@ -76,7 +76,7 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "samples_ts": timing.rates,
         "engine": setup.name,
         "features": timing.features,
-        "test": test.name,
+        "test": test.name + (f" × {setup.sequences}" if setup.sequences > 1 else ""),
         "backend": setup.backend if timing is ours else None,
         "prefill": setup.prefill if timing is ours else None,
         "lookup": setup.lookup,
@@ -90,6 +90,7 @@ def record(timing: Timing, ours: Timing, model: Model) -> Record:
         "load_mode": "mmap" if setup.name == "llama.cpp" else "none",
         "lazy_mode": "auto" if setup.name == "llama.cpp" else "off",
         "repack": setup.name == "llama.cpp" or (timing is ours and setup.backend == "numba"),
+        "n_pl": setup.sequences,  # llama-batched-bench's
     }
 
 

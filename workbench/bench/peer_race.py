@@ -42,7 +42,8 @@ class Timing:
 
     @property
     def rates(self) -> list[float]:
-        return [(self.test.prompt + self.test.generated) / seconds for seconds in self.seconds]
+        tokens = self.setup.sequences * (self.test.prompt + self.test.generated)
+        return [tokens / seconds for seconds in self.seconds]
 
 
 def installed(peer: str) -> bool:
@@ -87,6 +88,7 @@ def race(
 
 def _peer_setups(peer: str, ours: Setup, device: str) -> Iterator[Setup]:
     theirs = Setup(peer, ours.path, ours.context, ours.threads, ours.batch_size, device=device, prompt=ours.prompt)
+    theirs = replace(theirs, sequences=ours.sequences)
     if peer == "llama.cpp":
         theirs = replace(theirs, kv_type=ours.kv_type)
         yield theirs

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ import numpy as np
 from workbench.backends.numba.free_cores import AllThreads
 from workbench.backends.numba.select_isa import active_target
 from workbench.engine.engine import Engine
+from workbench.engine.step import Step
 from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS
 from workbench.model.model import Model
 from workbench.version import __version__
@@ -35,6 +36,7 @@ class Setup:
     flash_attention: bool = True
     prompt: tuple[int, ...] = ()  # a reader's own, which is cut or repeated to each test's length
     kv_type: str | None = None  # None: the engine's own
+    sequences: int = 1  # that run side by side. Each has `context` cells.
 
 
 class Runner(Protocol):
@@ -44,9 +46,10 @@ class Runner(Protocol):
     kv_type: str
 
     def prefill(self, tokens: list[int]) -> None:
-        """Like `decode`, it returns only when the device is done."""
+        """Add these tokens to every sequence. Like `decode`, it returns only when the device is done."""
 
-    def decode(self, token: int) -> None: ...
+    def decode(self, token: int) -> None:
+        """Add this token to every sequence, in one step."""
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. That is all of them, none, or as many as the last call kept."""
@@ -58,7 +61,8 @@ class Ours:
         self.engine = Engine(
             model,
             setup.backend,
-            setup.context,
+            setup.context * setup.sequences,
+            max_model_len=setup.context if setup.sequences > 1 else None,
             threads=setup.threads,
             device=setup.device,
             lookup=setup.lookup,
@@ -81,8 +85,27 @@ class Ours:
         self.engine.decode(token)
 
     def rewind(self, length: int) -> None:
-        self.engine.cache.seq_rm(0, length, -1)
-        self.engine.refill()  # outside the clock
+        for seq in range(self.setup.sequences):
+            self.engine.cache.seq_rm(seq, length, -1)
+            self.engine.refill(seq)  # outside the clock
+
+
+def steps_of(tokens: list[int], start: int, setup: Setup) -> Iterator[Step]:
+    """Give every sequence these tokens, as llama-batched-bench does: one sequence after another, in full steps."""
+    last = len(tokens) - 1
+    rows = [(token, start + i, seq, i == last) for seq in range(setup.sequences) for i, token in enumerate(tokens)]
+    for first in range(0, len(rows), setup.batch_size):
+        ids, positions, seqs, want_logits = zip(*rows[first : first + setup.batch_size], strict=True)
+        yield Step(ids, positions, seqs, want_logits)
+
+
+class OursBatched(Ours):
+    def prefill(self, tokens: list[int]) -> None:
+        for step in steps_of(tokens, self.engine.length(), self.setup):
+            self.engine.step(step)
+
+    def decode(self, token: int) -> None:
+        self.prefill([token])
 
 
 class LlamaCpp:
@@ -136,6 +159,45 @@ class LlamaCpp:
             self.llama.load_state(self._saved)
 
 
+class LlamaCppBatched(LlamaCpp):
+    """llama-cpp-python's own class runs one sequence, so this gives its model a second context, through the C API."""
+
+    def __init__(self, setup: Setup, model: Model) -> None:
+        import llama_cpp
+
+        super().__init__(setup, model)
+        self._api = llama_cpp
+        self._setup = setup
+        self._length = 0
+        settings = self.llama.context_params
+        settings.n_seq_max = setup.sequences
+        settings.n_ctx = setup.sequences * (-(-setup.context // 256) * 256)  # it pads each sequence's share so
+        self._context = llama_cpp.llama_init_from_model(self.llama.model, settings)
+        if not self._context:
+            raise RuntimeError(f"llama.cpp cannot make a context for {setup.sequences} sequences")
+        self._batch = llama_cpp.llama_batch_init(setup.batch_size, 0, 1)
+
+    def prefill(self, tokens: list[int]) -> None:
+        batch = self._batch
+        for step in steps_of(tokens, self._length, self._setup):
+            rows = list(zip(*map(np.ravel, (step.tokens, step.positions, step.seqs, step.want_logits)), strict=True))
+            batch.n_tokens = len(rows)
+            for i, row in enumerate(rows):
+                batch.token[i], batch.pos[i], batch.seq_id[i][0], batch.logits[i] = map(int, row)
+                batch.n_seq_id[i] = 1
+            if status := self._api.llama_decode(self._context, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
+        self._api.llama_synchronize(self._context)
+        self._length += len(tokens)
+
+    def rewind(self, length: int) -> None:
+        memory = self._api.llama_get_memory(self._context)
+        for seq in range(self._setup.sequences if length < self._length else 0):
+            if not self._api.llama_memory_seq_rm(memory, seq, length, -1):
+                raise RuntimeError("llama.cpp cannot rewind several sequences of a hybrid. Leave -d out")
+        self._length = length
+
+
 class Transformers:
     def __init__(self, setup: Setup, model: Model) -> None:
         import torch
@@ -156,11 +218,12 @@ class Transformers:
         self.tensor = partial(torch.tensor, device=self.device)
         self.cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         self.cache = transformers.DynamicCache()
-        self.batch_size = setup.batch_size
+        self.batch_size = max(1, setup.batch_size // setup.sequences)
+        self.sequences = setup.sequences
 
     def prefill(self, tokens: list[int]) -> None:
         for first in range(0, len(tokens), self.batch_size):
-            batch = self.tensor([tokens[first : first + self.batch_size]])
+            batch = self.tensor([tokens[first : first + self.batch_size]] * self.sequences)
             answer = self.model(batch, logits_to_keep=1, **{self.cache_name: self.cache})
         answer.logits.cpu()
 
@@ -176,6 +239,11 @@ RUNNERS: dict[str, Callable[[Setup, Model], Runner]] = {
     "workbench": Ours,
     "llama.cpp": LlamaCpp,
     "transformers": Transformers,
+}
+BATCHED_RUNNERS: dict[str, Callable[[Setup, Model], Runner]] = {
+    **RUNNERS,
+    "workbench": OursBatched,
+    "llama.cpp": LlamaCppBatched,
 }
 
 
@@ -205,7 +273,7 @@ class Timer:
 
     def __init__(self, setup: Setup, model: Model) -> None:
         self.setup = setup
-        self._runner = RUNNERS[setup.name](setup, model)
+        self._runner = (RUNNERS if setup.sequences == 1 else BATCHED_RUNNERS)[setup.name](setup, model)
         self._filler = np.random.default_rng(0).integers(model.config.vocab_size, size=setup.context).tolist()
         self._held = 0
         self.about: dict[str, Any] = {name: getattr(self._runner, name) for name in ABOUT}

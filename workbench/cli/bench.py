@@ -14,6 +14,7 @@ from workbench.backends.numba.threads import thread_count
 from workbench.bench import output
 from workbench.bench.peer_race import PEERS, Planned, bench, check_peers, race_settings
 from workbench.bench.peers import Setup, Test
+from workbench.cache.cells import MAX_SEQS
 from workbench.cache.lookups import LOOKUPS
 from workbench.cli.llama_bench import MOST_VALUES, add_fixed_flags, counts, layer_counts, words
 from workbench.cli.options import MODEL_HELP, AddCommand
@@ -28,7 +29,8 @@ from workbench.outputs import replacing
 from workbench.sources.loader import load, load_file
 
 LISTS = (
-    "model hf_repo type n_depth batch_size ubatch_size threads backend prefill device lookup n_gpu_layers cache_type_k"
+    "model hf_repo type n_depth batch_size ubatch_size threads backend prefill device lookup n_gpu_layers cache_type_k "
+    "parallel"
 )
 
 
@@ -112,6 +114,11 @@ def _setups(arguments: Namespace) -> list[Planned]:
     modes = [one_of("--prefill", mode, MODES) for mode in arguments.prefill or ["batched"]]
     lookups = [name and one_of("--lookup", name, LOOKUPS) for name in arguments.lookup or [None]]
     kv_types = _kv_types(arguments)
+    parallel = [whole_number("-npl", count, 1, MAX_SEQS) for count in arguments.parallel or [1]]
+    if max(parallel) > 1 and (modes != ["batched"] or arguments.chart):
+        raise WorkbenchError(
+            "Several sequences (-npl) run in batched prefill, without a chart. Leave --prefill and --chart out."
+        )
     text = prompt_text(arguments.file) if arguments.file else None
     planned = []
     for source, weight_type in itertools.product(_sources(arguments), arguments.type or [None]):
@@ -124,7 +131,7 @@ def _setups(arguments: Namespace) -> list[Planned]:
             path = str(model.path)
             setup = Setup("workbench", path, context, count, batch_size, backend, mode, device, lookup)
             setup = replace(setup, prompt=prompt, kv_type=kv_type)
-            planned.append(Planned(source or model.name, model, setup, tests))
+            planned += [Planned(source or model.name, model, replace(setup, sequences=n), tests) for n in parallel]
     return list({(own.model.weight_type, own.setup): own for own in planned}.values()) if arguments.chart else planned
 
 
@@ -186,6 +193,7 @@ def add_commands(command: AddCommand) -> None:
         "-pg", type=_pair, action="append", default=[], metavar="P,N", help="prefill, then decode, timed together"
     )
     add_list("-d", "--n-depth", help="tokens in the cache beforehand (default: 0)")
+    add_list("-npl", "--parallel", help="sequences side by side, as in llama-batched-bench (default: 1)")
     add_list("-b", "--batch-size", help=f"default: {DEFAULT_BATCH_SIZE}")
     add_list("-ub", "--ubatch-size", help="the same; with both, the smaller counts")
     add_list("-ctk", "--cache-type-k", of=words, help=f"{', '.join(KV_FORMATS)} (default: {DEFAULT_KV_TYPE})")

@@ -8,7 +8,9 @@ from workbench.model.formats import FORMATS, LOW_BIT, Format, Type, main_format
 from workbench.model.tensors import Tensor
 
 WITHOUT_WHOLE_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+WITHOUT_WHOLE_BLOCKS |= dict.fromkeys((Type.Q2_K, Type.Q3_K, Type.IQ4_XS), Type.IQ4_NL)
 NEVER_LOW_BIT = ("per_layer_model_proj.weight", "indexer.q_proj.weight", "indexer.k_proj.weight")
+ATTENTION_OUT = "attn_output.weight"
 VALUES = ("attn_v.weight", "attn_qkv.weight")
 
 
@@ -17,24 +19,45 @@ def _gets_more_bits(index: int, count: int) -> bool:
     return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
-def mixed_types(config: Config, weight_type: str) -> dict[str, Type]:
-    """By GGUF name, as llama-quantize chooses them.
+def _wider_type(config: Config, weight_type: str, name: str, values: list[str]) -> Type | None:
+    """Return the type of a layer's matrix if this mix makes it wider than the rest. `values` are the V matrices."""
+    if name in values:
+        index = values.index(name)
+        is_shared = config.heads >= 4 * config.kv_heads
+        wider = {
+            "q2_k": Type.Q4_K if is_shared else Type.Q3_K,
+            "q3_k_m": Type.Q5_K if index < 2 else Type.Q4_K,
+            "q3_k_l": Type.Q5_K,
+            **dict.fromkeys(("iq4_xs", "iq4_nl") * is_shared, Type.Q5_K),
+            **dict.fromkeys(("q4_k_m", "q5_k_m") * _gets_more_bits(index, len(values)), Type.Q6_K),
+        }
+    elif "ffn_down" in name:
+        layer = int(name.split(".")[1])
+        wider = {
+            "q2_k": Type.Q3_K,
+            "q3_k_m": Type.Q5_K if layer < config.layers // 16 else Type.Q4_K,
+            "q3_k_l": Type.Q5_K,
+            **dict.fromkeys(("iq4_xs", "iq4_nl") * (layer < config.layers // 8), Type.Q5_K),
+            **dict.fromkeys(("q4_k_m", "q5_k_m") * _gets_more_bits(layer, config.layers), Type.Q6_K),
+        }
+    else:
+        wider = {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K} if name.endswith(ATTENTION_OUT) else {}
+    return wider.get(weight_type)
 
-    The output matrix is wider than the rest. In an "_m" type, so are V and the down matrix in half of the layers.
-    """
+
+def mixed_types(config: Config, weight_type: str) -> dict[str, Type]:
+    """By GGUF name, as llama-quantize chooses them without an importance matrix."""
     main = main_format(weight_type).kind
     shapes = config.tensor_shapes()
     values = [name for name in shapes if name.endswith(VALUES)]
-    wider = {name for index, name in enumerate(values) if _gets_more_bits(index, len(values))}
-    wider |= {name for name in shapes if "ffn_down" in name and _gets_more_bits(int(name.split(".")[1]), config.layers)}
     kinds = {}
     for name, shape in shapes.items():
-        kind = Type.Q6_K if weight_type.endswith("_m") and name in wider else main
+        kind = _wider_type(config, weight_type, name, values) or main
         if main in LOW_BIT and (name.endswith("token_embd.weight") if config.tied else name == "output.weight"):
             kind = Type.Q6_K
         if config.experts == 8 and main in LOW_BIT:  # beside so many weights, attention's are cheap to keep wider
             kind = Type.Q8_0 if name.endswith(("attn_k.weight", *VALUES)) else kind
-            kind = Type.Q5_K if weight_type == "q4_k_m" and name.endswith("attn_output.weight") else kind
+            kind = Type.Q5_K if weight_type == "q4_k_m" and name.endswith(ATTENTION_OUT) else kind
         if shape[-1] % Format(kind).block:
             kind = WITHOUT_WHOLE_BLOCKS.get(kind, kind)
         if shape[-1] % Format(kind).block or (main in LOW_BIT and name.endswith(NEVER_LOW_BIT)):

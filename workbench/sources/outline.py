@@ -38,7 +38,11 @@ LARGE_SHAPES = {
 }
 ALL_SHAPES = SHAPES | LARGE_SHAPES
 # A whole file's type -> that of most of its matrices.
-MIXES = {name: form.kind for name, form in WEIGHT_FORMATS.items()} | {"q4_k_m": Type.Q4_K, "q5_k_m": Type.Q5_K}
+MIXES = {name: form.kind for name, form in WEIGHT_FORMATS.items()} | {
+    "q3_k_m": Type.Q3_K,
+    "q4_k_m": Type.Q4_K,
+    "q5_k_m": Type.Q5_K,
+}
 HEADER_BYTES = 1 << 24  # more than the largest vocabulary takes
 
 

@@ -14,7 +14,7 @@ from gguf import TokenType
 from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.model.blocks import random_blocks
 from workbench.model.config import ROPE_FACTORS, ROUTER, Config, Shapes
-from workbench.model.formats import FORMATS, WEIGHT_TYPES, main_format
+from workbench.model.formats import WEIGHT_TYPES, main_format
 from workbench.model.mixes import mixed_types
 from workbench.model.ngrams import NGrams
 from workbench.model.rope import proportional_factors
@@ -262,7 +262,7 @@ def _random_tensor(config: Config, name: str, shape: tuple[int, ...], seed: int)
 
 
 def _random_k_quant(name: str, shape: tuple[int, ...], kind: Type, seed: int) -> Tensor:
-    """The workbench cannot round weights to a K-quant, but any bits make valid blocks."""
+    """The workbench cannot round weights to a K-quant or to a table's entries, but any bits make valid blocks."""
 
     def read(start: int, stop: int) -> Bytes:
         generator = np.random.default_rng([seed, zlib.crc32(name.encode()), start])
@@ -281,11 +281,11 @@ def write_random_model(config: Config, name: str, kind: Type | str, output: Path
     tensors = [_random_tensor(config, tensor, shape, seed) for tensor, shape in _stored_shapes(config).items()]
     if weight_type in WEIGHT_TYPES:
         tensors = converted_matrices(tensors, WEIGHT_TYPES[weight_type])
-    elif main_format(weight_type).has_sub_scales:
+    elif main_format(weight_type).kind not in WEIGHT_TYPES.values():
         mix = mixed_types(config, weight_type)
         kinds = [mix.get(tensor.name, Type.F32) for tensor in tensors]
         tensors = [
-            _random_k_quant(own.name, own.shape, kind, seed) if FORMATS[kind].has_sub_scales else own.converted(kind)
+            own.converted(kind) if kind in WEIGHT_TYPES.values() else _random_k_quant(own.name, own.shape, kind, seed)
             for own, kind in zip(tensors, kinds, strict=True)
         ]
     else:

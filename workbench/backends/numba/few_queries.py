@@ -44,7 +44,7 @@ def suits(count: int, keys: Any, size: int) -> bool:
 
 @inlined
 def ask_for(numbers: Any, head: int, size: int, cells: Any, j: int, start: int, count: int) -> None:
-    """Ask memory for `count` values of cells[j], from `start` on. A kernel does so for every j, and then the next start.
+    """Ask memory for `count` values of cells[j], from `start` on. A kernel goes through all j for each start.
 
     If the cells are neighbours, the calls ask for the same values in the order in which they lie, which is much faster.
     """

@@ -58,7 +58,7 @@ def cut(weights: Format, rows: int, panels: int, weight_bytes: int, threads: int
 def matmul_kernel(kind: Type) -> Any:
     """The task for one format. It is compiled when a model first needs it."""
     weights = FORMATS[kind]
-    make_tile = functools.partial(quantised_tile if weights.integers else float_tile, weights)
+    make_tile: Any = functools.partial(quantised_tile if weights.integers else float_tile, weights)
     height, width = tall_tile(weights)
     # With many rows, it pays to give each low-bit integer a byte of its own first, once for all of them.
     unpacks = kind in LOW_BIT

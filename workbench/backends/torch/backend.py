@@ -64,10 +64,6 @@ class TorchBackend(Backend):
         self._dtype = PRECISION[self._device.type]
         self.precision = TYPE_NAMES[self._dtype]
         self.cuda_graphs = self._on_gpu if cuda_graphs is None else cuda_graphs
-        if self.cuda_graphs and self.config.experts:
-            message = "A mixture of experts runs without CUDA graphs: in each layer, the host must read the routing."
-            warnings.warn(message, FallbackWarning, stacklevel=3)
-            self.cuda_graphs = False
         if self.cuda_graphs and state_slots:
             message = "A model with recurrent layers runs without CUDA graphs: the host goes through its sequences."
             warnings.warn(message, FallbackWarning, stacklevel=3)
@@ -195,7 +191,7 @@ class TorchBackend(Backend):
         mask = sum(math.prod(group) for view in shape.views for group in view.groups) * config.heads // config.kv_heads
         return 4 * (
             shape.rows * 5 * config.ffn_width
-            + shape.rows * 2 * config.experts_used * config.width
+            + shape.rows * config.experts_used * (5 * config.width + 6 * config.ffn_width)
             + mask
             + shape.wanted * config.vocab_size
         )

@@ -10,14 +10,12 @@ from workbench.model.formats import Format
 class Quants(NamedTuple):
     """Quantised weights. Each array has a line for each output, and is empty in a format that lacks it.
 
-    `low` has 16 bytes for 32 weights: the low nibbles are the first 16, and the high nibbles the rest. In Q8_0 it has
-    the int8 themselves. `high` has a word for each group, with the bits above the fourth: weight j's are in byte
-    j % 4, as its field j // 4. Where a format has minimums, each scale is followed by its minimum.
+    These are the arrays of `Blocks` in `model/blocks.py`, so `low` and `high` are the file's own planes of bits.
     """
 
     format: Format
-    low: torch.Tensor  # uint8 or int8
-    high: torch.Tensor  # int32
+    low: torch.Tensor  # uint8; in Q8_0, the int8 themselves
+    high: torch.Tensor  # uint8
     scales: torch.Tensor  # float16, for each block
     sub_scales: torch.Tensor  # int8, for each group of a K-quant
 
@@ -28,7 +26,7 @@ class Quants(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """(outputs, inputs)."""
-        return len(self.low), self.low.shape[1] * (1 if self.format.bits == 8 else 2)
+        return len(self.low), self.low.shape[1] * 8 // self.format.low.bits
 
     def rows(self, which: slice | torch.Tensor) -> "Quants":
         return Quants(self.format, *(array[which] for array in self.arrays))

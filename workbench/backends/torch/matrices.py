@@ -1,5 +1,6 @@
 """Weights on the device, and multiplication by them. Products are float32 whatever the weights are."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from workbench.backends.torch import plain
 from workbench.backends.torch.inputs import FEW_ROWS
 from workbench.backends.torch.kernels import Kernels
 from workbench.backends.torch.layouts import Quants
-from workbench.model.blocks import EACH_BYTE, take_apart
+from workbench.model.blocks import take_apart
 from workbench.model.formats import FORMATS, Format
 from workbench.model.tensors import Bytes, Tensor, Type
 from workbench.model.weights import Weights
@@ -40,11 +41,12 @@ def _biased(product: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 
 class FloatMatrix:
-    """Any float type, held as `dtype`."""
+    """Any float type, held as `dtype`. Several experts' matrices lie one below another."""
 
     def __init__(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
         self.bias = _vector(tensor.bias, device)
-        self.values = torch.empty(tensor.shape, dtype=dtype, device=device)
+        self.experts = math.prod(tensor.shape[:-2])
+        self.values = torch.empty((tensor.rows, tensor.shape[-1]), dtype=dtype, device=device)
         for first, raw in tensor.converted(Type.F16 if dtype == torch.float16 else Type.F32).chunks():
             self.values[first : first + len(raw)] = torch.from_numpy(raw).view(dtype)
 
@@ -58,16 +60,20 @@ class FloatMatrix:
     def times(self, x: torch.Tensor, kernels: Kernels) -> torch.Tensor:
         return _biased(plain.float_matmul(x, self.values), self.bias)
 
+    def of_experts(self, experts: torch.Tensor, dtype: torch.dtype, kernels: Kernels) -> torch.Tensor:
+        """Return a copy of these experts' matrices, as (experts, outputs, inputs)."""
+        return self.values.unflatten(0, (self.experts, -1)).index_select(0, experts)
+
 
 def _columns(form: Format, inputs: int) -> list[tuple[int, torch.dtype]]:
     """The width and the type of each array of `Quants`."""
     factors = 1 + form.has_minimum
-    groups = inputs // form.group
+    sub_scales = form.has_sub_scales * (1 if form.has_nibble_sub_scales else factors)
     return [
-        (inputs, torch.int8) if form.bits == 8 else (inputs // 2, torch.uint8),
-        (groups * (4 < form.bits < 8), torch.int32),
+        (inputs * form.low.bits // 8, torch.int8 if form.bits == 8 else torch.uint8),
+        (inputs * form.high.bits // 8, torch.uint8),
         (inputs // form.block * factors, torch.float16),
-        (groups * factors * form.has_sub_scales, torch.int8),
+        (inputs // form.group * sub_scales, torch.int8),
     ]
 
 
@@ -78,14 +84,7 @@ def _laid_out(raw: Bytes, form: Format) -> list[NDArray[Any]]:
         stored = raw.view([("scales", np.float16), ("values", np.int8, form.block)])
         nothing = np.empty((rows, 0))
         return [stored["values"].reshape(rows, -1).copy(), nothing, stored["scales"].copy(), nothing]
-    blocks = take_apart(raw, form.kind)
-    halves = (blocks.quants & 15 * EACH_BYTE).reshape(-1, 2, 4, rows)
-    low = (halves[:, 0] | halves[:, 1] << 4).reshape(-1, rows)
-    high = np.empty((0, rows), np.uint32)
-    if form.bits > 4:
-        fields = (blocks.quants >> 4 & 15 * EACH_BYTE).reshape(-1, form.group // 4, rows)
-        high = np.bitwise_or.reduce(fields << np.arange(0, 8, form.bits - 4, dtype=np.uint32)[:, None], axis=1)
-    return [low.T.copy().view(np.uint8), high.T.view(np.int32), blocks.scales.T, blocks.sub_scales.T]
+    return [array.reshape(rows, -1).copy() for array in take_apart(raw, form.kind)]
 
 
 class QuantisedMatrix:
@@ -93,7 +92,9 @@ class QuantisedMatrix:
 
     def __init__(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
         form = FORMATS[tensor.kind]
-        outputs, inputs = tensor.shape
+        outputs = tensor.rows
+        inputs = tensor.shape[-1]
+        self.experts = math.prod(tensor.shape[:-2])
         self.bias = _vector(tensor.bias, device)
         arrays = [torch.empty((outputs, width), dtype=kind, device=device) for width, kind in _columns(form, inputs)]
         for first, raw in tensor.chunks():
@@ -118,6 +119,11 @@ class QuantisedMatrix:
         parts = [plain.float_matmul(x, kernels.widen(weights, x.dtype)) for weights in self.slices]
         return _biased(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], self.bias)
 
+    def of_experts(self, experts: torch.Tensor, dtype: torch.dtype, kernels: Kernels) -> torch.Tensor:
+        stacks = (array.unflatten(0, (self.experts, -1)) for array in self.weights.arrays)
+        chosen = Quants(self.weights.format, *(stack.index_select(0, experts).flatten(0, 1) for stack in stacks))
+        return kernels.widen(chosen, dtype).unflatten(0, (len(experts), -1))
+
 
 MATRICES: dict[Type, type[FloatMatrix | QuantisedMatrix]] = {
     kind: QuantisedMatrix if form.integers else FloatMatrix for kind, form in FORMATS.items()
@@ -128,7 +134,7 @@ MATRICES: dict[Type, type[FloatMatrix | QuantisedMatrix]] = {
 class MixedMatrix:
     """A fused matrix whose parts differ in type. It is never a table, so it has no `rows`."""
 
-    parts: list[Matrix]
+    parts: list[FloatMatrix | QuantisedMatrix]
 
     def times(self, x: torch.Tensor, kernels: Kernels) -> torch.Tensor:
         return torch.cat([part.times(x, kernels) for part in self.parts], dim=1)
@@ -141,12 +147,9 @@ def packed_bytes(tensor: Tensor, dtype: torch.dtype) -> int:
 
 
 def pack(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
-    """Move a tensor to the device, a chunk at a time. Vectors become float32, float matrices `dtype`, and
-    experts a list of matrices."""
+    """Move a tensor to the device, a chunk at a time. Vectors become float32, and float matrices `dtype`."""
     if len(tensor.shape) == 1:
         return _vector(tensor, device)
-    if len(tensor.shape) == 3:
-        return [pack(expert, device, dtype) for expert in tensor.experts()]
     if tensor.parts:
         return MixedMatrix([pack(part, device, dtype) for part in tensor.parts])
     return MATRICES[tensor.kind](tensor, device, dtype)
@@ -157,6 +160,5 @@ def quantised_factors(weights: Weights[Any]) -> Iterator[QuantisedMatrix]:
     for packed in (
         tensor for name, tensor in weights.named() if name not in ("embedding", "layer_table", "ngram_table")
     ):
-        packed = packed[0] if isinstance(packed, list) else packed  # all experts are alike
         parts = packed.parts if isinstance(packed, MixedMatrix) else [packed]
         yield from (part for part in parts if isinstance(part, QuantisedMatrix))

@@ -1,5 +1,4 @@
-"""The forward pass's operations in torch. Only `to_numpy` and `experts_add` read back to the host, so a graph can
-hold a step of any model without experts.
+"""The forward pass's operations in torch. Only `to_numpy` reads back to the host, so a graph can hold a whole step.
 
 Three operations do nothing at first, because a kernel of the next can do their work too: the residual's `add` waits
 for the next norm, and `norm_heads` and `rope` wait for `store_kv`.
@@ -15,9 +14,10 @@ from torch.nn import functional
 from workbench.backends.protocol import Floats, Operations
 from workbench.backends.torch import plain
 from workbench.backends.torch.attention import GroupAttention
+from workbench.backends.torch.experts import Routed, Stack, sort_into_blocks
 from workbench.backends.torch.inputs import Inputs
 from workbench.backends.torch.kernels import Kernels
-from workbench.backends.torch.matrices import Matrix
+from workbench.backends.torch.matrices import Matrix, MixedMatrix
 from workbench.backends.torch.store import TorchStore
 from workbench.cache.pools import SlotIds
 from workbench.model.config import Config
@@ -99,7 +99,7 @@ class TorchOperations(Operations):
     def norm(self, x: Activations, weight: torch.Tensor) -> Activations:
         return functional.rms_norm(self._value(x), weight.shape, weight, self.config.norm_eps)
 
-    def matmul(self, x: Activations, matrix: Matrix) -> Activations:
+    def matmul(self, x: Activations, matrix: Matrix | Routed) -> Activations:
         values = x if isinstance(x, torch.Tensor) else self._value(x)
         if self._prepared == self.dtype or values.dtype == self.dtype:
             return matrix.times(plain.narrowed(values, self.dtype), self.kernels)
@@ -157,22 +157,18 @@ class TorchOperations(Operations):
         self,
         x: Activations,
         scores: Activations,
-        gate_up: list[Matrix],
-        down: list[Matrix],
+        gate_up: Stack | MixedMatrix,
+        down: Stack,
         residual: Activations,
         scales: torch.Tensor | None = None,
     ) -> Activations:
         used = self.config.experts_used
         best, chosen = (own[:, :used] for own in self._value(scores).sort(dim=1, descending=True, stable=True))
-        order = chosen.flatten().argsort(stable=True)  # each row's visit to each of its experts, sorted by expert
-        counts = torch.bincount(chosen.flatten(), minlength=len(down)).tolist()  # here the host waits for the device
-        groups = plain.narrowed(self._value(x), self._prepared)[order // used].split(counts)
-        results = [
-            self._value(self.matmul(self.swiglu(self.matmul(rows.clone(), gate_up[expert])), down[expert]))
-            for expert, rows in enumerate(groups)  # a copy is aligned, as the kernels were compiled for
-            if len(rows)
-        ]
-        by_row = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)  # (rows, used, width)
+        blocks = sort_into_blocks(chosen, self.config.experts)
+        rows = plain.narrowed(self._value(x), self._prepared).index_select(0, blocks.rows)
+        hidden = self.swiglu(self.matmul(rows, Routed(gate_up, blocks.experts)))
+        results = self._value(self.matmul(hidden, Routed(down, blocks.experts)))
+        by_row = results.index_select(0, blocks.places).unflatten(0, chosen.shape)  # (rows, used, width)
         weights = best.softmax(dim=1) if scales is None else best.softmax(dim=1) * scales[chosen]
         return self.add(residual, (by_row * weights[:, :, None]).sum(dim=1), self.config.residual_scale)
 

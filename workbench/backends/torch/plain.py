@@ -14,6 +14,7 @@ from workbench.backends.torch.layouts import LayerKV, Quants
 from workbench.model import kv_rounding
 from workbench.model.blocks import EACH_BYTE
 from workbench.model.config import Config
+from workbench.model.formats import Format, Plane
 from workbench.model.kv_rounding import BLOCK
 
 
@@ -126,19 +127,37 @@ def float_matmul(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return torch.bmm(slices, x.float().t().expand(len(slices), -1, -1)).flatten(0, 1).t().contiguous()
 
 
+def batched_matmul(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The same for (blocks, rows, inputs) by (blocks, outputs, inputs)."""
+    if x.is_cpu:
+        return torch.bmm(x.float(), weights.float().mT)
+    return torch.bmm(x, weights.mT, out_dtype=torch.float32)
+
+
+def _spread(packed: torch.Tensor, plane: Plane) -> torch.Tensor:
+    """Give each integer of a plane a byte of its own. Where the plane allows it, bits move four bytes at a time."""
+    kind, each = (torch.int32, EACH_BYTE) if plane.run >= 4 else (torch.uint8, 1)
+    runs = packed.view(kind).unflatten(1, (-1, 1, plane.run // kind.itemsize))
+    shifts = torch.arange(0, 8, plane.bits, dtype=kind, device=packed.device)[:, None]
+    return (runs >> shifts).bitwise_and_((2**plane.bits - 1) * each).flatten(1).view(torch.int8)
+
+
+@functools.cache
+def _table(form: Format, device: torch.device) -> torch.Tensor:
+    return torch.tensor(form.table, dtype=torch.int8, device=device)
+
+
 def _integers(weights: Quants) -> torch.Tensor:
-    """int8 (outputs, inputs). Bits are moved in words, four weights at a time."""
-    bits = weights.format.bits
-    if bits == 8:
+    """int8 (outputs, inputs)."""
+    form = weights.format
+    if form.bits == 8:
         return weights.low
-    low = weights.low.view(torch.int32).unflatten(1, (-1, 4))  # (outputs, runs of 32 weights, 4)
-    words = torch.cat([low, low >> 4], dim=2).bitwise_and_(15 * EACH_BYTE).flatten(1)
-    if bits > 4:
-        shifts = torch.arange(0, 8, bits - 4, dtype=torch.int32, device=low.device)
-        high = (weights.high[:, :, None] >> shifts).bitwise_and_((2 ** (bits - 4) - 1) * EACH_BYTE)
-        words.add_(high.flatten(1), alpha=16)
-    integers = words.view(torch.int8)
-    return integers.sub_(weights.format.zero) if weights.format.zero else integers
+    integers = _spread(weights.low, form.low)
+    if form.high.bits:
+        integers.add_(_spread(weights.high, form.high), alpha=2**form.low.bits)
+    if form.table:
+        return _table(form, integers.device).index_select(0, integers.flatten().int()).view_as(integers)
+    return integers.sub_(form.zero) if form.zero else integers
 
 
 def widen(weights: Quants, dtype: torch.dtype) -> torch.Tensor:
@@ -147,7 +166,8 @@ def widen(weights: Quants, dtype: torch.dtype) -> torch.Tensor:
     outputs, inputs = weights.shape
     factors = weights.scales.view(outputs, inputs // form.block, 1, -1)  # the last axis: scale, and any minimum
     if form.has_sub_scales:
-        factors = factors.float() * weights.sub_scales.view(outputs, inputs // form.block, -1, factors.shape[3])
+        sub_scales = _spread(weights.sub_scales, Plane(4, 1)) if form.has_nibble_sub_scales else weights.sub_scales
+        factors = factors.float() * sub_scales.view(outputs, inputs // form.block, -1, factors.shape[3])
     factors = factors.flatten(1, 2).to(dtype)  # (outputs, groups, 1 or 2)
     integers = _integers(weights).unflatten(1, (-1, form.group))
     # A GPU converts as it multiplies. A CPU would take its slow loop for that.

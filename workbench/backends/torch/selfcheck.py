@@ -13,6 +13,7 @@ import torch
 
 from workbench.backends.torch import plain
 from workbench.backends.torch.attention import GroupAttention
+from workbench.backends.torch.experts import Routed
 from workbench.backends.torch.inputs import Lists
 from workbench.backends.torch.kernels import Kernels
 from workbench.backends.torch.layouts import LayerKV
@@ -110,7 +111,14 @@ class Checks:
 
     def matvec(self, kernel: Callable[..., Any], matrix: QuantisedMatrix) -> None:
         x = self._random(ROWS, matrix.weights.shape[1]).to(self.dtype)
-        _agree(kernel(x, matrix.weights, matrix.bias), matrix.times(x.float(), Kernels()))
+        if matrix.experts == 1:
+            _agree(kernel(x, matrix.weights, matrix.bias), matrix.times(x.float(), Kernels()))
+            return
+        experts = self._integers([matrix.experts - 1, 0, 1])
+        _agree(
+            kernel(x, matrix.weights, None, experts, matrix.experts),
+            Routed(matrix, experts).times(x.float(), Kernels()),
+        )
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor, tolerance: float = TOLERANCE) -> None:
