@@ -19,8 +19,8 @@ DEPTH = 4096
 SEQUENCES = 16
 MATMULS = ("Q, K, V", "attention output", "gate and up", "down")
 FIRST_TOKEN = (
-    "import sys, workbench as wb; print(*wb.Engine(wb.load(sys.argv[1]), context=512).generate('Hello there', 1))",
-    "import sys, llama_cpp; print(llama_cpp.Llama(sys.argv[1], n_threads=2, verbose=False)('Hello there', max_tokens=1))",
+    "import sys, workbench as wb; print(*wb.Engine(wb.load(sys.argv[1]), context=512).generate('Hi', 1))",
+    "import sys, llama_cpp; print(llama_cpp.Llama(sys.argv[1], n_threads=2, verbose=False)('Hi', max_tokens=1))",
 )
 
 
@@ -66,24 +66,26 @@ def attention(model: Model, rounds: int) -> None:
 
 def matmuls(model: Model, rounds: int) -> None:
     engine = wb.Engine(model, context=512)
-    flops = 2 * lab.Cost.of(model).layer_weights
+    flops = 2 * (lab.Cost.of(model).layer_weights + model.weights.output.size)
 
     def prefill() -> float:
         parts = lab.profile_step(engine, 512)
         return sum(parts[name].flops for name in MATMULS) / sum(parts[name].seconds for name in MATMULS)
 
     def batch() -> float:
-        """The layers' matmuls in one decode step of several sequences."""
-        with engine.trace() as events:
+        times = []
+        for _ in range(5):
+            begin = time.perf_counter()
             engine.step(wb.Step(range(SEQUENCES), [0] * SEQUENCES, range(SEQUENCES), [True] * SEQUENCES))
-        engine.reset()
-        return SEQUENCES * flops / sum(event.seconds for event in events if event.matrix and event.layer is not None)
+            times.append(time.perf_counter() - begin)
+            engine.reset()
+        return SEQUENCES * flops / np.median(times)
 
     kind = "integer_rate" if "q" in model.weight_type else "float_rate"
     in_prefill, in_batch, best = in_turns([prefill, batch, partial(roof, kind)], rounds)
     print(f"The arithmetic roof is {np.median(best) / 1e9:,.0f} GFLOP/s.")
     report("Matmuls in a prefill of 512 tokens ÷ the roof", in_prefill / best)
-    report(f"Matmuls in a step of {SEQUENCES} sequences ÷ the roof", in_batch / best)
+    report(f"A whole step of {SEQUENCES} sequences ÷ the roof", in_batch / best)
 
 
 def start(model: Model, rounds: int) -> None:

@@ -14,7 +14,7 @@ from tests.tiny_models import tiny_model
 from workbench.bench import peer_race as bench
 from workbench.bench.hf_model import hf_model
 from workbench.bench.output import formatted, record
-from workbench.bench.peers import Setup, Timer
+from workbench.bench.peers import OursBatched, Setup, Timer
 from workbench.bench.worker import Worker
 from workbench.cli import main, parser
 
@@ -214,7 +214,7 @@ def test_llama_cpp_comes_back_to_the_same_depth_of_a_hybrid():
     "peer", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama.cpp", "transformers"))]
 )
 def test_several_sequences_count_all_their_tokens(capsys, peer):
-    against = ["--against", peer] if peer and pytest.importorskip(peer_race.PEERS[peer][0]) else []
+    against = ["--against", peer] if peer and pytest.importorskip(bench.PEERS[peer][0]) else []
     assert (
         main([*TINY, "-p", "6", "-n", "3", "-d", "0,5", "-b", "8", "-npl", "3", "-r", "2", "-o", "json", *against]) == 0
     )
@@ -226,7 +226,7 @@ def test_several_sequences_count_all_their_tokens(capsys, peer):
 
 
 def test_each_of_several_sequences_gets_every_token_once():
-    runner = peers.OursBatched(peers.Setup("workbench", "", 9, 1, 4, sequences=3), wb.load("synth:tiny"))
+    runner = OursBatched(Setup("workbench", "", 9, 1, 4, sequences=3), wb.load("synth:tiny"))
     runner.prefill([1, 2, 3, 4, 5])
     runner.rewind(3)
     runner.decode(9)

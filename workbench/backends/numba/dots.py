@@ -65,7 +65,8 @@ def dot_signed_bytes(b: Any, target: Target, weights: Any, x: Any, total: Any) -
     words = [_seen_as(b, vector, 16) for vector in (weights, x)]
     eight = words[0].type(8)
     for high_bytes in ([b.shl(own, eight) for own in words], words):
-        total = dot_words(b, target, *(_seen_as(b, b.ashr(own, eight), 32) for own in high_bytes), total)
+        w_words, x_words = (_seen_as(b, b.ashr(own, eight), 32) for own in high_bytes)
+        total = dot_words(b, target, w_words, x_words, total)
     return total
 
 

@@ -147,9 +147,10 @@ class LowBitPanels(Matrix):
     def _by_row(self) -> list[NDArray[Any]]:
         """Return a view of each array of `Blocks`, as (panels, lanes, blocks, items). The planes' items are words."""
         shape = (len(self.arrays[0]), self.inputs // self.format.block, -1, LANES)
+        arrays: tuple[NDArray[Any], ...] = self.arrays
         words, scales, sub_scales = (
             array.view(dtype).reshape(shape).transpose(0, 3, 1, 2)
-            for array, dtype in zip(self.arrays, (np.uint32, np.float16, np.int8), strict=True)
+            for array, dtype in zip(arrays, (np.uint32, np.float16, np.int8), strict=True)
         )
         return [words[..., : self._low_words], words[..., self._low_words :], scales, sub_scales]
 
@@ -157,7 +158,7 @@ class LowBitPanels(Matrix):
         low, high, scales, sub_scales = take_apart(_whole_panels(raw), self.format.kind)
         if (run := panel_format(self.format).high.run) != self.format.high.run:
             high = _moved_bits(high, self.format.high.run, run)
-        arrays = (low.view(np.uint32), high.view(np.uint32), scales, sub_scales)
+        arrays: tuple[NDArray[Any], ...] = (low.view(np.uint32), high.view(np.uint32), scales, sub_scales)
         for view, rows in zip(self._by_row(), arrays, strict=True):
             panels = view[first_row // LANES :][: len(rows) // LANES]
             panels[...] = rows.reshape(panels.shape)

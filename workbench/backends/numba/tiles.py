@@ -86,6 +86,7 @@ def float_tile(weights: Format, height: int, width: int, panels_ahead: int = 0, 
         w = registers(width, splat(0.0))
         for at in range(size):
             sums[at] = splat(0.0)
+        prefetch_output(output, height, width, row, panel, gap)
         for i in range(values.shape[1] // LANES):
             for p in range(width):
                 w[p] = load(values, min(panel + p * gap, last), i * LANES)
@@ -100,7 +101,7 @@ def float_tile(weights: Format, height: int, width: int, panels_ahead: int = 0, 
             results[at] = sums[at]
         write_sums(results, height, width, output, row, panel, gap, last)
 
-    return helper(named(tile, weights.kind.name, height, width, panels_ahead, ahead))
+    return inlined(named(tile, weights.kind.name, height, width, panels_ahead, ahead))
 
 
 def integer_adder(weights: Format, height: int, width: int, unpacked: bool) -> Any:
