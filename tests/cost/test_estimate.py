@@ -56,9 +56,7 @@ def test_memory_and_limits_follow_the_settings():
     assert (one.fits, many.fits, narrow.fits) == (True, False, True) and "DOES NOT FIT" in repr(many)
     assert one.limits == {"prefill": "arithmetic", "decode": "memory bandwidth"}
     assert many.limits["decode"] == "attention" and one.ttft < many.ttft and one.tpot < narrow.tpot < many.tpot
-    assert repr(one).startswith("ESTIMATE, not measured") and f"{one.errors['decode'].median:.0%} in decode" in repr(
-        one
-    )
+    assert repr(one).startswith("ESTIMATE, not measured") and f"{one.errors['decode'].factor:.2f}× the" in repr(one)
 
 
 @pytest.mark.parametrize(("context", "local_cells"), [(1200, 1200), (2048, 1536), (32768, 1536)])

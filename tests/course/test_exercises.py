@@ -58,6 +58,8 @@ SLIPS = {
     "state_in_tokens": ("16 * 2 * 4", "16 * 4", "both a key and a value"),
     "best_checkpoints": ("sorted(cuts)", "sorted(set(cuts))", "counts several times"),
     "tpot_from_chunks": ("(21 - 1)", "(6 - 1)", "gap between chunks"),
+    "handover_time": ("2 * 80", "80", "both keys and values"),
+    "ring_all_reduce": ("add=False", "add=True", "does not end with the sum"),
     "read_stream": ("[:-1]", "", "JSONDecodeError"),
     "prefix_tree": ("min(found, len(prompt) - 1)", "found", "expected ([0, 1], 2)"),
     "speculative_loop": ("start + kept, -1", "start + len(rows), -1", "cells removed"),

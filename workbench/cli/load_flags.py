@@ -4,8 +4,10 @@ import argparse
 from pathlib import Path
 
 from workbench.backends.factory import BACKENDS
-from workbench.cli.estimate import add_figures
-from workbench.cli.options import MODEL_HELP, AddCommand, add_kv_type
+from workbench.cli.estimate import add_deployment, add_figures
+from workbench.cli.options import MODEL_HELP, AddCommand
+from workbench.cost.estimate import SERVER_KV_TYPES
+from workbench.model.formats import KV_FORMATS
 from workbench.serving.policies import POLICIES
 from workbench.traffic.trace_files import TIME_UNITS
 
@@ -53,6 +55,7 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, metavar="S", help="after which the search starts no further test (default: 600)")
     add("--rates", type=_rates, metavar="A,B", help="requests a second (default: search for the highest)")
     add("--time-scale", type=float, metavar="F", help="play a trace once, with its arrival times multiplied")
+    add("--size-for", type=float, metavar="RATE", help="with --simulate DEVICE: find the fewest devices for this rate")
 
 
 def _add_server(parser: argparse.ArgumentParser) -> None:
@@ -67,13 +70,14 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     )
     add("-m", "--model", help=f"{MODEL_HELP}; with --url, the server's name for it")
     add("--type", type=str.lower, metavar="TYPE", help="weight type (default: a GGUF file's own, otherwise f16)")
-    add_kv_type(parser)
+    kv_types = dict.fromkeys([*KV_FORMATS, *SERVER_KV_TYPES])
+    add("--kv-type", type=str.lower, choices=kv_types, help="the KV cache's type (default: the backend's own)")
     add("--backend", choices=BACKENDS, default="numba")
     add("--device", default="auto", metavar="D", help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
     add("-t", "--threads", type=int, help="default: one per core")
     add("-c", "--context", type=int, metavar="N", help="cells (default: for about 16 requests; or a named device's)")
     add("--policy", choices=POLICIES, default="chunked")
-    add("--budget", type=int, metavar="N", help="most rows in a step (default: 64; on a named device, 512)")
+    add("--budget", type=int, metavar="N", help="most rows in a step (default: 64; on a named device, its engine's)")
     add("--preempt", action="store_true", help="admit a request when its prompt fits, and preempt when cells run out")
     add("--share-prefixes", action="store_true")
     add(
@@ -90,6 +94,7 @@ def add_commands(command: AddCommand) -> None:
     _add_workload(parser)
     _add_targets(parser)
     _add_server(parser)
+    add_deployment(parser)
     add_figures(parser)
     parser.add_argument("-o", "--output", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     parser.set_defaults(run=run)

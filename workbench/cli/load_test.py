@@ -9,13 +9,15 @@ from functools import partial
 from typing import Any
 
 from workbench.cache.cells import MAX_SEQS
-from workbench.cli.estimate import chosen_device
+from workbench.cli.estimate import chosen_device, deployment
 from workbench.cli.load_finding import rate_text, rates_finding, search_finding
 from workbench.cli.options import print_table
 from workbench.cost.calibration import DEFAULT_SECONDS as CALIBRATION_SECONDS
 from workbench.cost.calibration import calibrate
+from workbench.cost.deployments import fewest_devices
 from workbench.cost.devices import find_device
-from workbench.cost.estimate import SEQUENCES_DOUBT, estimate
+from workbench.cost.estimate import estimate
+from workbench.cost.estimate_report import LLAMA_CPP, SEQUENCES_DOUBT
 from workbench.cost.server_fit import calibrate_server
 from workbench.cost.simulator import checked_cells, max_sequences, simulate
 from workbench.cost.step_model import StepModel
@@ -135,6 +137,10 @@ def _remote(arguments: Namespace, is_device: bool) -> Remote:
 def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
     """How a workload is served, and what a reader must know of its figures."""
     device = chosen_device(arguments.simulate, arguments)
+    if not device and (given := deployment(arguments)):
+        raise WorkbenchError(
+            f"--{min(given)} is for a device that is not here. Add --simulate DEVICE, or leave it out."
+        )
     options: dict[str, Any] = {
         "policy": arguments.policy,
         "share_prefixes": arguments.share_prefixes,
@@ -153,17 +159,23 @@ def _server(arguments: Namespace, workload: Workload) -> tuple[Server, str]:
         raise WorkbenchError("--timeout is for a server at --url. Leave it out.")
     elif device:
         kv_type = arguments.kv_type or DEFAULT_KV_TYPE
-        steps = estimate(arguments.model, device, arguments.type, kv_type=kv_type, context=workload.longest).steps
+        sizes: dict[str, Any] = {"context": workload.longest, "concurrency": USUAL_REQUESTS_AT_ONCE} | deployment(
+            arguments
+        )
+        found = estimate(arguments.model, device, arguments.type, kv_type=kv_type, **sizes)
+        steps = found.steps
+        options["preempt"] |= found.engine != LLAMA_CPP  # as the other engines do by default
         options["cells"] = checked_cells(steps, workload, arguments.context)  # the same in every test of a search
         _announce_state_limit(max_sequences(steps, options["cells"]))
+        doubt = f" ESTIMATE, not measured: a simulation of {steps.name}. {found.error_text}"
+        return partial(simulate, steps, **options), doubt + f" {SEQUENCES_DOUBT}" * (found.engine == LLAMA_CPP)
     elif arguments.simulate is None:
         return partial(serve, _engine(arguments, workload), **options), ""
     else:
         steps = calibrate(_engine(arguments, workload))
         announce(repr(steps))
     doubt = f" ESTIMATE, not measured: a simulation of {steps.name}, whose steps err by about {steps.error:.0%}."
-    server: Server = partial(simulate, steps, **options)
-    return server, f"{doubt} {SEQUENCES_DOUBT}" if device else doubt
+    return partial(simulate, steps, **options), doubt
 
 
 def _print(reports: Sequence[Report], targets: Targets, highest: float | None) -> None:
@@ -187,6 +199,36 @@ def _keep_capacity(run: Experiment, found: Capacity, reports: Sequence[Report]) 
             run.record(metric, rate, unit="requests/s", experiment="highest rate", **about)
 
 
+def _size(arguments: Namespace, workload: Workload, targets: Targets) -> None:
+    """Answer --size-for."""
+    if not (device := chosen_device(arguments.simulate, arguments)) or arguments.url:
+        raise WorkbenchError("--size-for needs a device, as in --simulate h100, and no --url.")
+    if given := _given(arguments, ("devices", "context")):
+        raise WorkbenchError(f"--size-for chooses the devices, and fills their memory. Leave --{min(given)} out.")
+    options = _given(arguments, ("engine", "kv_type", "budget", "policy", "share_prefixes"))
+    options |= {"preempt": True} if arguments.preempt else {}
+    workload = workload.at_rate(arguments.size_for)
+    announce("Simulating a replica of each size at several loads. This can take a minute or two.")
+    sizing = fewest_devices(arguments.model, device, workload, targets, arguments.type, **options)
+    run = _experiment(arguments)
+    with locked_file(run.folder / "load"):
+        for layout in sizing.layouts:
+            own = sizing.estimates[layout.tensor_parallel]
+            about = {"cost_model": own.steps.name, "engine": own.engine, "rate": arguments.size_for, **layout._asdict()}
+            run.record("fewest devices", layout.devices, unit="", arm=layout.text, origin="estimated", **about)
+        if sizing.layouts:
+            print_table([["layout", "devices"], *([own.text, str(own.devices)] for own in sizing.layouts)])
+        run.finish(sizing.finding)
+    announce(f"The results are in {arguments.output}.")
+
+
+def _experiment(arguments: Namespace) -> Experiment:
+    run = Experiment("load", arguments.output, repeats=1)
+    flags = {name: value for name, value in vars(arguments).items() if name not in ("run", "output", "jupyter_options")}
+    run.store.results.parameters = flags
+    return run
+
+
 def load_test(arguments: Namespace) -> None:
     check_inputs_are_safe(arguments.output.expanduser().glob("load[.-]*"), [arguments.trace, arguments.model])
     simulated = arguments.simulate is not None or chosen_device(None, arguments) is not None
@@ -201,10 +243,11 @@ def load_test(arguments: Namespace) -> None:
     prompt = statistics.median(call.prompt_tokens for call in workload.calls)
     answer = statistics.median(call.answer_tokens for call in workload.calls)
     announce(f"The median request has {prompt:,.0f} tokens in and {answer:,.0f} out, and asks for {workload.asked:,}.")
+    if arguments.size_for is not None:
+        _size(arguments, workload, targets)
+        return
     server, doubt = _server(arguments, workload)
-    run = Experiment("load", arguments.output, repeats=1)
-    flags = {name: value for name, value in vars(arguments).items() if name not in ("run", "output", "jupyter_options")}
-    run.store.results.parameters = flags
+    run = _experiment(arguments)
 
     def kept(own: Workload) -> Report:
         """Each test is written at once, so that Ctrl-C loses only the one under way."""

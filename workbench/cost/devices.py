@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from workbench.cost.step_model import Rates
 from workbench.cost.work import GIGA
-from workbench.errors import WorkbenchError, instance_of, one_of, plain_spelling, real_number
+from workbench.errors import WorkbenchError, instance_of, one_of, plain_spelling, real_number, whole_number
 from workbench.files import shipped
 
 USABLE_MEMORY = {"nvidia": 0.97, "apple": 0.75}  # the driver keeps the rest; on a Mac, the system
+PCIE_GB_S = 32.0  # PCIe 4.0 with 16 lanes
 
 
 def table(name: str) -> list[dict[str, str]]:
@@ -28,10 +29,13 @@ class Device:
     tflops: float
     kind: str = "nvidia"
     title: str = "your device"
+    fewest_bits: int = 16  # of the floats that its tensor cores multiply: 8 with FP8, and 4 with FP4
+    link_gb_s: float = PCIE_GB_S  # to the other devices of a server, each way
 
     def __post_init__(self) -> None:
-        for name in ("memory_gb", "bandwidth_gb_s", "tflops"):
+        for name in ("memory_gb", "bandwidth_gb_s", "tflops", "link_gb_s"):
             real_number(name, getattr(self, name), 0.001, 1e6)
+        whole_number("fewest_bits", self.fewest_bits, 4, 16)
         one_of("A device's kind", self.kind, USABLE_MEMORY)
         instance_of("A device's title", self.title, str, "text")
 
@@ -44,7 +48,13 @@ class Device:
 def devices() -> dict[str, Device]:
     return {
         line["name"]: Device(
-            float(line["memory_gb"]), float(line["bandwidth_gb_s"]), float(line["tflops"]), line["kind"], line["title"]
+            float(line["memory_gb"]),
+            float(line["bandwidth_gb_s"]),
+            float(line["tflops"]),
+            line["kind"],
+            line["title"],
+            int(line["fewest_bits"]),
+            float(line["link_gb_s"] or PCIE_GB_S),
         )
         for line in table("devices/devices")
     }

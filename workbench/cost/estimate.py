@@ -1,163 +1,57 @@
-"""`wb.estimate`: what a model would need and do on a device that is not here. Nothing is run, and no weight is read."""
+"""`wb.estimate`: what a model would need and do on devices that are not here. Nothing is run, and no weight is read."""
 
-import functools
 import math
 import warnings
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from workbench.cost.devices import Device, device_named, devices, efficiency, table
-from workbench.cost.step_model import Parts, StepModel, StepSize, prompt_steps
+from workbench.cost.blueprint import Blueprint
+from workbench.cost.devices import Device, device_named, efficiency
+from workbench.cost.estimate_report import LAYER_TABLE, LLAMA_CPP, Estimate
+from workbench.cost.precisions import PRECISIONS
+from workbench.cost.published_errors import llama_cpp_errors, server_errors
+from workbench.cost.request_times import RequestTimes
+from workbench.cost.step_model import StepModel
+from workbench.cost.subject import Subject, subject
+from workbench.cost.tensor_parallel import (
+    SERVERS,
+    TOKEN_BUDGET,
+    USABLE_MEMORY,
+    BlueprintSteps,
+    Shard,
+    server_efficiency,
+)
 from workbench.cost.work import Cost
 from workbench.engine.prefill import DEFAULT_BATCH_SIZE
-from workbench.errors import whole_number
+from workbench.errors import WorkbenchError, one_of, whole_number
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE, kv_type_named
 from workbench.model.model import Model
 from workbench.sources.loader import Source
-from workbench.sources.outline import outline
+from workbench.sources.outline import in_type
 
-LIMITS = {"fixed": "the fixed cost of a step", "weights": "memory bandwidth"}  # the other parts keep their names
-SEQUENCES_DOUBT = "Several requests at once are less certain: one device of each kind was published so, with up to 32."
+ENGINES = (LLAMA_CPP, *SERVERS)
+SERVER_KV_TYPES = ("f16", "bf16", "fp8")
 CELL_PADDING = 256  # llama.cpp rounds the cells of a window's cache up to a multiple of it
-LAYER_TABLE = "per_layer_token_embd.weight"  # Gemma 4's embeddings for each layer, or qwen4exp's for n-grams
+DEFAULT_CONTEXT = 2048
 MOST_CONTEXT = 100_000_000
 MOST_CONCURRENCY = 100_000
+MOST_DEVICES = 64  # that one copy of a model is split over
 
 
-class Error(NamedTuple):
-    """Of an estimated time, as a share of the published one."""
+class Loaded(NamedTuple):
+    """A model as an engine would hold it. Sizes are in bytes, of all devices together."""
 
-    median: float
-    p90: float
-    rows: int
-
-
-@functools.cache
-def held_out_errors(kind: str | None = None) -> dict[str, Error]:
-    """By phase, on devices and models that the fit had not seen."""
-    lines = [line for line in table("devices/held-out") if kind in (None, devices()[line["device"]].kind)]
-    found = {}
-    for phase in ("prefill", "decode"):
-        own = [line for line in lines if line["phase"] == phase]
-        misses = [abs(float(line["tok_s"]) / float(line["estimated_tok_s"]) - 1) for line in own]
-        median, p90 = np.percentile(misses, [50, 90]).tolist()
-        found[phase] = Error(median, p90, len(misses))
-    return found
-
-
-def _limit(parts: Parts, config: Config) -> str:
-    name = Parts._fields[parts.index(max(parts))]
-    if name == "attention" and config.recurrent_layers:
-        return "attention and recurrent states"
-    return LIMITS.get(name, name)
-
-
-def _time_text(seconds: float) -> str:
-    return f"{seconds:,.1f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
-
-
-def _size_text(count: float) -> str:
-    """In the binary units that a device's memory is sold in, and that llama.cpp logs."""
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.{0 if count >= 2**24 else 2}f} MiB"
-
-
-@dataclass(frozen=True, repr=False)
-class Estimate:
-    """Sizes are in bytes and times in seconds. The times hold only if it `fits`."""
-
-    model: str
     weight_type: str
-    device: Device
-    context: int
-    prompt_tokens: int
-    concurrency: int
-    weight_bytes: int
-    cache_bytes: int
-    working_bytes: int
-    prefill: Parts  # of one prompt
-    decode: Parts  # of one step
     steps: StepModel
-    state_bytes: int = 0  # of a hybrid: one recurrent state for each request
-    table_bytes: int = 0  # the part of `weight_bytes` that is Gemma 4's or qwen4exp's large table of embeddings
-    origin = "estimated"
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.state_bytes + self.working_bytes
-
-    @property
-    def fits(self) -> bool:
-        return self.memory_bytes <= self.device.usable_bytes
-
-    @property
-    def ttft(self) -> float:
-        return sum(self.prefill)
-
-    @property
-    def tpot(self) -> float:
-        return sum(self.decode)
-
-    @property
-    def limits(self) -> dict[str, str]:
-        """For "prefill" and "decode", what takes most of the time."""
-        config = self.steps.config
-        return {"prefill": _limit(self.prefill, config), "decode": _limit(self.decode, config)}
-
-    @property
-    def errors(self) -> dict[str, Error]:
-        return held_out_errors(self.device.kind)
-
-    @property
-    def _doubts(self) -> list[str]:
-        config = self.steps.config
-        doubts = []
-        if config.experts:
-            table = math.prod(config.tensor_shapes().get(LAYER_TABLE, [0]))
-            active = config.active_weights - table
-            unit, letter = (1e9, "B") if active >= 1e8 else (1e6, "M")
-            counts = f"{active / unit:.1f}{letter} of {config.total_weights / unit:.1f}{letter} weights are active"
-            doubts.append(f"{counts}. The fit has seen no mixture, and routing takes time that it does not know.")
-        if config.global_layers:
-            doubts.append("The fit has seen no model with windows by layer.")
-        if config.recurrent_layers:
-            doubts.append(
-                "The fit has seen no recurrent layer. It gives them attention's speed, which may be too high."
-            )
-        if config.sparse_budget:
-            doubts.append("Sparse attention is taken to read only its chosen blocks. llama.cpp may take longer.")
-        return doubts + [SEQUENCES_DOUBT] * (self.concurrency > 1)
-
-    def __repr__(self) -> str:
-        room = (
-            f"the {_size_text(self.device.usable_bytes)} that are usable of the device's {self.device.memory_gb:g} GiB"
-        )
-        spare = max(0, self.device.usable_bytes - self.weight_bytes - self.working_bytes)
-        most = spare * self.concurrency // (self.cache_bytes + self.state_bytes)
-        states = f"{_size_text(self.state_bytes)} of recurrent states, " * bool(self.state_bytes)
-        table = (
-            f"        {_size_text(self.table_bytes)} of those weights are a table that is only looked up, "
-            "and that could stay off the device\n"
-        ) * bool(self.table_bytes)
-        verdict = f"fits in {room}" if self.fits else f"DOES NOT FIT in {room}, so the times below cannot be had"
-        prefill, decode = self.errors.values()
-        return (
-            f"ESTIMATE, not measured: {self.model} in {self.weight_type} on {self.device.title}; "
-            f"{self.concurrency:,} at once, {self.context:,} tokens each, {self.steps.kv_type} cache\n"
-            f"Memory  {_size_text(self.memory_bytes)}: {verdict}\n"
-            f"        {_size_text(self.weight_bytes)} of weights, {_size_text(self.cache_bytes)} of cache, "
-            f"{states}{_size_text(self.working_bytes)} to work in; room for {most:,} such requests\n{table}"
-            f"TTFT    {_time_text(self.ttft)} for {self.prompt_tokens:,} tokens, without queueing; "
-            f"bound by {self.limits['prefill']}\n"
-            f"TPOT    {_time_text(self.tpot)}, or {self.concurrency / self.tpot:,.1f} tok/s in all; "
-            f"bound by {self.limits['decode']}\n"
-            "Error   Fitted to llama.cpp's published speeds. On devices of this kind and models left out of the fit,\n"
-            f"        the median error was {prefill.median:.0%} in prefill and {decode.median:.0%} in decode; "
-            f"one in ten exceeded {prefill.p90:.0%} and {decode.p90:.0%}."
-            + "".join(f"\n        {doubt}" for doubt in self._doubts)
-        )
+    weight_bytes: int
+    table_bytes: int
+    working_bytes: int
+    usable_bytes: int
+    request_cache_bytes: int
+    weight_copies: int = 0
+    request_cache_copies: int = 0
+    shards: int = 1  # `steps` describes one of so many
 
 
 def _working_bytes(config: Config, rows: int) -> int:
@@ -178,59 +72,160 @@ def _request_cache_bytes(config: Config, context: int, kv_type: str) -> int:
     )
 
 
+def _blueprint_working_bytes(model: Blueprint, rows: int, logit_rows: int) -> int:
+    """Roughly: 16-bit activations of one step's rows in the widest feed-forward part, and float32 logits."""
+    up = (shape for name, shape in model.shapes.items() if "ffn_up" in name and len(shape) > 1)
+    widest = max((3 * shape[-2] + model.width) * (model.experts_used if len(shape) == 3 else 1) for shape in up)
+    return 2 * rows * (4 * model.width + widest) + 4 * logit_rows * model.vocab_size
+
+
+def _in_llama_cpp(
+    found: Subject, weight_type: str | None, device: Device, devices: int, kv_type: str, context: int, concurrency: int
+) -> Loaded:
+    if weight_type in ("fp8", "fp4") or kv_type == "fp8":
+        raise WorkbenchError(
+            'llama.cpp has no FP8 or FP4. Name another engine, such as engine="vllm" or --engine vllm.'
+        )
+    kv_type = kv_type_named(kv_type)
+    rows = max(DEFAULT_BATCH_SIZE, concurrency)
+    model = found.blueprint
+    if found.outline:
+        outline = in_type(found.outline, weight_type)
+        weight_type = outline.weight_type
+        sizes = outline.sizes()
+        rates = efficiency(device.kind).rates(device, model.layers, weight_type)
+        steps = StepModel("", outline.config, Cost.of_outline(outline), kv_type, rates, budget=DEFAULT_BATCH_SIZE)
+        memory = (sum(sizes.values()), sizes.get(LAYER_TABLE, 0), _working_bytes(outline.config, rows))
+        cache_bytes = _request_cache_bytes(outline.config, context, kv_type)
+    else:
+        # llama.cpp's converter keeps MXFP4, and turns FP8 and FP4 back into 16 bits.
+        weight_type = weight_type or ("mxfp4" if found.quantised(None).name == "mxfp4" else "f16")
+        one_of(f"With llama.cpp, the weight_type of {found.name}", weight_type, ("f16", "bf16", "mxfp4"))
+        per_weight = found.quantised(weight_type).bytes_per_weight(model)
+        rates = efficiency(device.kind).rates(device, model.layers, weight_type)
+        steps = BlueprintSteps("", model, model.cost(per_weight), kv_type, rates, budget=DEFAULT_BATCH_SIZE)
+        memory = (model.nbytes(per_weight), 0, _blueprint_working_bytes(model, rows, rows))
+        cache_bytes = int(steps.kv_bytes([context])[0])
+    return Loaded(weight_type, steps, *memory, devices * device.usable_bytes, cache_bytes)
+
+
+def _in_server(
+    found: Subject, weight_type: str | None, device: Device, devices: int, engine: str, kv_type: str, context: int
+) -> Loaded:
+    if device.kind != "nvidia":
+        raise WorkbenchError(f"{SERVERS[engine]} is fitted only on NVIDIA's GPUs. For {device.title}, take llama.cpp.")
+    if found.outline and found.outline.config.sparse_budget:
+        raise WorkbenchError(f"{found.name} has sparse attention, which an estimate counts only for llama.cpp.")
+    if weight_type is None and found.outline and not found.quantisation and "q" in found.outline.weight_type:
+        weight_type = found.outline.weight_type  # a GGUF file's type is refused, and not silently replaced
+    quantisation = found.quantised(
+        weight_type and one_of(f"With {SERVERS[engine]}, weight_type", weight_type, PRECISIONS)
+    )
+    kv_type = one_of(f"With {SERVERS[engine]}, kv_type", kv_type, SERVER_KV_TYPES).replace("bf16", "f16")
+    whole, shard = (Shard.of(found.blueprint, quantisation, count) for count in (1, devices))
+    alone, steps = (own.steps("", device, engine, kv_type, server_efficiency()) for own in (whole, shard))
+    cache_bytes, own_cache_bytes = (int(own.kv_bytes([context])[0]) for own in (alone, steps))
+    return Loaded(
+        quantisation.name,
+        steps,
+        weight_bytes=whole.nbytes,
+        table_bytes=2 * math.prod(found.blueprint.shapes.get(LAYER_TABLE, [0])),
+        working_bytes=devices * _blueprint_working_bytes(shard.blueprint, TOKEN_BUDGET, steps.max_sequences),
+        usable_bytes=int(devices * USABLE_MEMORY * device.memory_gb * 2**30),
+        request_cache_bytes=cache_bytes,
+        weight_copies=devices * shard.nbytes - whole.nbytes,
+        request_cache_copies=devices * own_cache_bytes - cache_bytes,
+        shards=devices,
+    )
+
+
+def _in_lower_case(name: Any) -> Any:
+    return name.lower() if isinstance(name, str) else name
+
+
+def _lengths(context: int | None, prompt: int | None, answer: int | None) -> tuple[int, int]:
+    """Return the context and the prompt's length. One that is left out follows from the others."""
+    answer = 0 if answer is None else whole_number("answer_tokens", answer, 1, MOST_CONTEXT)
+    if context is None and answer:
+        prompt = whole_number("prompt_tokens", DEFAULT_CONTEXT // 2 if prompt is None else prompt, 1, MOST_CONTEXT)
+        return prompt + answer, prompt
+    context = whole_number("context", DEFAULT_CONTEXT if context is None else context, 1 + answer, MOST_CONTEXT)
+    return context, whole_number("prompt_tokens", context - answer if prompt is None else prompt, 1, context - answer)
+
+
 def estimate(
-    model: Source | Model | Config | None,
+    model: Source | Model | Config | Subject | None,
     device: str | Device,
     weight_type: str | None = None,
     *,
     kv_type: str = DEFAULT_KV_TYPE,
-    context: int = 2048,
+    context: int | None = None,
     concurrency: int = 1,
     prompt_tokens: int | None = None,
+    answer_tokens: int | None = None,
+    devices: int = 1,
+    engine: str = LLAMA_CPP,
 ) -> Estimate:
     """For `concurrency` requests that hold `context` tokens each. A prompt is as long, or `prompt_tokens`.
 
-    TPOT is a step of all of them. TTFT is one prompt's steps, in which the others go on decoding.
+    TPOT is a step of all of them. TTFT is one prompt's steps, in which the others go on decoding. With `answer_tokens`,
+    each request that ends is replaced, and TPOT includes the prefill of the new ones.
     """
     hardware = device_named(device)
-    context = whole_number("context", context, 1, MOST_CONTEXT)
+    context, prompt = _lengths(context, prompt_tokens, answer_tokens)
     concurrency = whole_number("concurrency", concurrency, 1, MOST_CONCURRENCY)
-    prompt = whole_number("prompt_tokens", context if prompt_tokens is None else prompt_tokens, 1, context)
-    kv_type = kv_type_named(kv_type)
-    found = outline(model, weight_type)
-    config = found.config
-    if context > config.context:
+    devices = whole_number("devices", devices, 1, MOST_DEVICES)
+    kv_type = _in_lower_case(kv_type)
+    weight_type = _in_lower_case(weight_type)
+    engine = one_of("engine", _in_lower_case(engine), ENGINES)
+    found = model if isinstance(model, Subject) else subject(model)
+    blueprint = found.blueprint
+    if context > blueprint.context:
         warnings.warn(
-            f"The context exceeds the {config.context:,} tokens that {found.name} was made for.", stacklevel=2
+            f"The context exceeds the {blueprint.context:,} tokens that {found.name} was made for.", stacklevel=2
         )
 
-    sizes = found.sizes()
-    weight_bytes = sum(sizes.values())
-    working_bytes = _working_bytes(config, max(DEFAULT_BATCH_SIZE, concurrency))
+    if engine == LLAMA_CPP:
+        loaded = _in_llama_cpp(found, weight_type, hardware, devices, kv_type, context, concurrency)
+        errors = llama_cpp_errors(hardware)
+    else:
+        loaded = _in_server(found, weight_type, hardware, devices, engine, kv_type, context)
+        sizes = {"devices": devices, "concurrency": concurrency, "prompt_tokens": prompt}
+        errors = server_errors(hardware, engine, blueprint.experts > 0, blueprint.total_weights, **sizes)
+
     # These cells hold every layer, and fill all the memory that is left. The simulator adds what sliding windows save,
     # and takes off what recurrent states need, since both depend on its workload.
-    cells = max(0, hardware.usable_bytes - weight_bytes - working_bytes) // config.kv_bytes_per_token(kv_type)
-    rates = efficiency(hardware.kind).rates(hardware, config.layers, found.weight_type)
-    name = f"{found.name} in {found.weight_type} on {hardware.title}"
-    error = max(own.median for own in held_out_errors(hardware.kind).values())
-    steps = StepModel(name, config, Cost.of_outline(found), kv_type, rates, error, cells, DEFAULT_BATCH_SIZE)
-
-    others = np.array(steps.size_of([(1, context - 1, 1)])) * (concurrency - 1)
-    chunks = (steps.size_of([share]) for share in prompt_steps(prompt, DEFAULT_BATCH_SIZE))
-    prefill = np.sum([steps.parts_of(StepSize(*(others + chunk).tolist())) for chunk in chunks], axis=0)
+    spare = max(0, loaded.usable_bytes - loaded.weight_bytes - loaded.weight_copies - loaded.working_bytes)
+    steps = replace(
+        loaded.steps,
+        name=f"{found.name} in {loaded.weight_type} on {f'{devices} × ' * (devices > 1)}{hardware.title}",
+        error=max(own.median for own in errors.values()) if engine == LLAMA_CPP else errors["decode"].median,
+        cells=spare // loaded.shards // loaded.steps.cell_bytes,
+    )
+    depth = prompt + answer_tokens // 2 if answer_tokens else context - 1
+    times = RequestTimes.of(steps, concurrency, prompt, depth, answer_tokens)
     return Estimate(
         model=found.name,
-        weight_type=found.weight_type,
+        weight_type=loaded.weight_type,
         device=hardware,
         context=context,
         prompt_tokens=prompt,
         concurrency=concurrency,
-        weight_bytes=weight_bytes,
-        cache_bytes=concurrency * _request_cache_bytes(config, context, kv_type),
-        working_bytes=working_bytes,
-        prefill=Parts(*prefill.tolist()),
-        decode=steps.parts(1, context - 1, concurrency),
+        weight_bytes=loaded.weight_bytes,
+        cache_bytes=concurrency * loaded.request_cache_bytes,
+        working_bytes=loaded.working_bytes,
+        room=spare // (loaded.request_cache_bytes + loaded.request_cache_copies + blueprint.state_bytes),
+        prefill=times.prefill,
+        decode=times.decode,
         steps=steps,
-        state_bytes=concurrency * config.state_bytes,
-        table_bytes=sizes.get(LAYER_TABLE, 0),
+        errors=errors,
+        parameters=blueprint.total_weights,
+        usable_bytes=loaded.usable_bytes,
+        engine=engine,
+        devices=devices,
+        answer_tokens=answer_tokens,
+        interruptions=times.interruptions,
+        copied_bytes=loaded.weight_copies + concurrency * loaded.request_cache_copies,
+        state_bytes=concurrency * blueprint.state_bytes,
+        table_bytes=loaded.table_bytes,
     )

@@ -12,7 +12,7 @@ from workbench.cache.cells import MAX_SEQS
 from workbench.cache.states import SLOTS_PER_SEQUENCE
 from workbench.cost.calibration import Fit
 from workbench.cost.counting_cache import CountingCache
-from workbench.cost.estimate import Estimate
+from workbench.cost.estimate_report import Estimate
 from workbench.cost.step_model import StepModel
 from workbench.cost.work import GIGA
 from workbench.engine.sampling_params import SamplingParams

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from workbench.cost.scans import scans
 from workbench.errors import instance_of, real_number, whole_number
@@ -16,7 +16,25 @@ GIGA = 1e9
 DELTA_FLOPS = 7  # for each value of a delta layer's state: its decay, and a multiply-add to look up, correct and query
 
 
-def _is_multiplied_by(config: Config, name: str, shape: tuple[int, ...]) -> bool:
+class Sized(Protocol):
+    """A `Config`, or a `Blueprint` of a model that the engine may not run."""
+
+    @property
+    def tied(self) -> bool: ...
+
+    @property
+    def kv_layers(self) -> int: ...
+
+    @property
+    def experts(self) -> int: ...
+
+    @property
+    def experts_used(self) -> int: ...
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+
+def _is_multiplied_by(config: Sized, name: str, shape: tuple[int, ...]) -> bool:
     """Tables are only looked up, and convolutions count in `recurrence_work`. A shared expert's gate has one row."""
     if name == "token_embd.weight":
         return config.tied
@@ -24,7 +42,7 @@ def _is_multiplied_by(config: Config, name: str, shape: tuple[int, ...]) -> bool
     return is_matrix and name not in LOOKED_UP and not name.endswith(CONVOLUTIONS)
 
 
-def _serves_only_logits(config: Config, name: str) -> bool:
+def _serves_only_logits(config: Sized, name: str) -> bool:
     if name.startswith("blk."):
         return int(name.split(".")[1]) >= config.kv_layers
     return name.startswith(("output", "token_embd"))
@@ -48,7 +66,7 @@ class Cost:
     output_idle_bytes: int = 0  # like `idle_bytes`, in the layers that only rows with logits go through
 
     @classmethod
-    def _of_sizes(cls, config: Config, nbytes: Callable[[str, int], float]) -> "Cost":
+    def of_sizes(cls, config: Sized, nbytes: Callable[[str, int], float]) -> "Cost":
         """`nbytes` takes a tensor's name and its number of weights."""
         share = config.experts_used / config.experts if config.experts else 1.0
 
@@ -70,18 +88,18 @@ class Cost:
     @classmethod
     def of(cls, model: Model) -> "Cost":
         instance_of("The model", model, Model, "a model from wb.load()")
-        return cls._of_sizes(model.config, lambda name, _: model.tensors[name].nbytes)
+        return cls.of_sizes(model.config, lambda name, _: model.tensors[name].nbytes)
 
     @classmethod
     def of_outline(cls, model: Outline) -> "Cost":
         sizes = model.sizes()
-        return cls._of_sizes(model.config, lambda name, _: sizes[name])
+        return cls.of_sizes(model.config, lambda name, _: sizes[name])
 
     @classmethod
     def of_shape(cls, config: Config, bytes_per_weight: float) -> "Cost":
         instance_of("config", config, Config, "a model's config")
         real_number("bytes_per_weight", bytes_per_weight, 0)
-        return cls._of_sizes(config, lambda _, weights: weights * bytes_per_weight)
+        return cls.of_sizes(config, lambda _, weights: weights * bytes_per_weight)
 
     def layer_bytes_for(self, rows: float) -> float:
         """Each further row may choose experts that none has chosen yet. It is taken to choose at random."""

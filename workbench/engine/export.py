@@ -87,8 +87,8 @@ def identity(runner: ModelRunner) -> dict[str, Any]:
     }
 
 
-def export(runner: ModelRunner, seq: int, all_checkpoints: bool = False) -> bytes:
-    """Of the recurrent states, it takes all; or the latest one, and those where a chat is likely to go on."""
+def export(runner: ModelRunner, seq: int, least_weight: float = MESSAGE_START) -> bytes:
+    """Of the recurrent states, it takes the latest, and those whose weight in `cache/states.py` is high enough."""
     cache = runner.cache
     seq = checked_seq(seq)
     arrays: dict[str, NDArray[Any]] = {"identity": np.frombuffer(json.dumps(identity(runner)).encode(), np.uint8)}
@@ -103,7 +103,7 @@ def export(runner: ModelRunner, seq: int, all_checkpoints: bool = False) -> byte
         if isinstance(cache, HybridCache):
             places = np.array(cache.checkpoints(seq), np.int64) - 1
             slots = np.array([cache.states.slot_of(stamp) for stamp in cache.stamps[index.cells[places]]], np.int64)
-            taken = (cache.states.weights[slots] >= MESSAGE_START) | all_checkpoints
+            taken = cache.states.weights[slots] >= least_weight
             taken[-1:] = True
             arrays |= {"places.states": places[taken], "states": cache.states.store.dump(slots[taken])}
     parts = [MAGIC + VERSION.to_bytes(4, "little"), safetensors.numpy.save(arrays)]

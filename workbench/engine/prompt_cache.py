@@ -68,4 +68,4 @@ class PromptCache:
             self._is_current = True
             with locked_file(self._path, WAIT_SECONDS):
                 remove_partials(self._path)
-                write_bytes(self._path, export.export(self._runner, seq, all_checkpoints=True))
+                write_bytes(self._path, export.export(self._runner, seq, least_weight=0))

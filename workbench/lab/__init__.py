@@ -6,6 +6,9 @@ from workbench.backends.buckets import bucket
 from workbench.backends.factory import backend_for
 from workbench.bench.peer_race import PEERS, race_peers
 from workbench.cache.cells import BYTES_PER_CELL
+from workbench.cluster.cluster import Cluster
+from workbench.cluster.group import in_processes
+from workbench.cost.deployments import fewest_devices
 from workbench.cost.devices import devices
 from workbench.cost.ladder import matmul_ladder
 from workbench.cost.profile import profile_step
@@ -58,6 +61,7 @@ __all__ = [
     "Arm",
     "Arrival",
     "Call",
+    "Cluster",
     "Config",
     "Cost",
     "Experiment",
@@ -82,8 +86,10 @@ __all__ = [
     "eager_and_graphs",
     "engine_arm",
     "exercise",
+    "fewest_devices",
     "fill",
     "highest_rate",
+    "in_processes",
     "load_rows",
     "load_slice",
     "lookup_arm",

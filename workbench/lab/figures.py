@@ -2,9 +2,10 @@
 
 import os
 
-from pandas import DataFrame
+from pandas import DataFrame, read_csv
 
 from workbench.errors import one_of
+from workbench.files import shipped
 from workbench.results import published as sources
 from workbench.results import recorded
 from workbench.results.frames import to_frame
@@ -19,6 +20,7 @@ PUBLISHED = {
     "upstream": lambda: DataFrame(sources.published_upstream()).astype(
         {"depth": int, "decode_tok_s_before": float, "decode_tok_s_after": float}
     ),
+    "servers": lambda: read_csv(shipped("data") / "published" / "servers.csv").fillna({"version": ""}),
     "soak": lambda: DataFrame(sources.published_soak(), columns=["depth_from", "depth_to", "requests", "tok_s"]),
 }
 

@@ -40,6 +40,7 @@ SOURCES = {
     "request": "course.track.given:Request",
     **{name: f"serving.policies:{name}" for name in ("in_order", "one_at_a_time", "prefill_first", "chunked")},
     "server_loop": "server.engine_thread:EngineThread._run",
+    "worker_report": "cluster.worker:Worker._report",
     "step_parts": "cost.step_model:StepModel.parts_of",
     "preempt": "serving.scheduler:Scheduler._preempt",
     "evict_for": "serving.prefixes:PrefixCache.evict_for",

@@ -27,7 +27,7 @@ def eager_and_graphs(
             Engine(model, "torch", context, threads=threads, device=device, cuda_graphs=g, kv_type=kv_type)
             for g in (False, True)
         )
-    if model.config.experts:  # it has no graphs, and has said so
+    if not graphs.cuda_graphs:  # a hybrid has none, and has said so
         return {"eager": eager, "eager again": graphs}
     return {"eager": eager, "padded" if eager.device == "cpu" else "graphs": graphs}
 

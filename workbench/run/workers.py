@@ -51,10 +51,8 @@ def _run_on_worker(point: Point, timeout: float) -> PointResult:
 
 
 def _connect(address: str) -> Any:
-    try:
-        import distributed
-    except ImportError:
-        raise WorkbenchError("--scheduler needs Dask, here and on the workers: pip install distributed") from None
+    import distributed  # slow to import
+
     try:
         return distributed.Client(address, timeout=15, set_as_default=False)
     except (OSError, ValueError) as error:

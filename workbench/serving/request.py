@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.engine.export import Exported
 from workbench.engine.model_runner import NonFiniteLogits
 from workbench.engine.sampling_params import SamplingParams
-from workbench.engine.sequence import Sequence
+from workbench.engine.sequence import Logprobs, Sequence
 from workbench.model.model import Model
 
 
@@ -50,6 +51,14 @@ class Output(NamedTuple):
     finish_reason: str | None
 
 
+class Handover(NamedTuple):
+    """What another scheduler needs to go on with a request, besides its prompt and its options."""
+
+    data: bytes  # its exported sequence
+    tokens: list[int]  # its answer so far
+    logprobs: list[Logprobs]
+
+
 class Request(Sequence, Timed):
     """A sequence in a scheduler. Its `state` is "waiting", "running", "done" or "cancelled"."""
 
@@ -64,6 +73,7 @@ class Request(Sequence, Timed):
         self.admitted: float | None = None  # the second at which it first started
         self.cached_tokens = 0  # of its prompt, that it then found in the cache
         self.preemptions = 0
+        self._handed_over: Exported | None = None  # its sequence, from another scheduler, until it starts
         self._number = 0  # how many requests its scheduler had before it
         self._shares_prefix = False  # whether it has cells that another request computed
         self._doubts_prefix = False  # whether those have failed it, so that it must compute its own
@@ -105,7 +115,7 @@ class Request(Sequence, Timed):
     @property
     def _shareable(self) -> NDArray[np.int32]:
         """The start of the prompt that may come from the cache. Rows that need logits have to run again."""
-        if self._doubts_prefix:
+        if self._doubts_prefix or self._handed_over:
             return self._prompt_array[:0]
         return self._prompt_array[: -1 if self.prompt_logprobs is None else len(self.prompt_logprobs)]
 

@@ -17,10 +17,11 @@ from workbench.cache.uninterruptible import uninterruptible
 from workbench.engine.engine import Engine
 from workbench.engine.sampling_params import SamplingParams
 from workbench.errors import WorkbenchError, first_line, instance_of, one_of, real_number, truth_value, whole_number
+from workbench.serving import handovers
 from workbench.serving.executor import EngineExecutor, Executor
 from workbench.serving.policies import POLICIES, Plan, Policy
 from workbench.serving.prefixes import Match, PrefixCache
-from workbench.serving.request import Output, Request
+from workbench.serving.request import Handover, Output, Request
 from workbench.serving.waiting import Admission, WaitingQueue
 
 DEFAULT_BUDGET = 64
@@ -100,6 +101,7 @@ class Scheduler:
         *,
         priority: float = 0,
         score_prompt: bool = False,
+        handover: Handover | None = None,
         arrival: float | None = None,
         answer_tokens: int | None = None,
         **sampling: Any,
@@ -107,7 +109,8 @@ class Scheduler:
         """Queue a request, and return it. A request that could not fit even alone is refused.
 
         `sampling` takes every option of `wb.SamplingParams`, such as seed, stop or json_schema. A lower `priority` is
-        admitted earlier and preempted later. `score_prompt` fills the request's `prompt_logprobs`.
+        admitted earlier and preempted later. `score_prompt` fills the request's `prompt_logprobs`. With a
+        `handover` from another scheduler's `hand_over`, the request goes on from where it was there.
 
         The other two arguments are for load tests: `arrival` is the past second at which the request really came, and
         `answer_tokens` is a length at which it ends, whatever the model says.
@@ -136,6 +139,9 @@ class Scheduler:
                 f"The request can never fit: it may need {request._most_cells_to_come:,} cells, and the context has "
                 f"{self.engine.context:,}. Shorten the prompt, lower max_tokens, or use a larger context."
             )
+        if handover is not None:
+            handovers.resume(self.engine, request, handover)
+            request.token_times = [now] * len(request.tokens)
         with self.lock:
             request._number = next(self._numbers)
             self._waiting.add(request)
@@ -207,6 +213,15 @@ class Scheduler:
             self._mark_for_stream(request)
 
     @uninterruptible
+    def hand_over(self, request: Request) -> Handover:
+        """Cancel a running request here, and return what another scheduler needs to go on with it."""
+        if request not in self._running:
+            raise WorkbenchError("Only a running request can be handed over. Step until it has its first token.")
+        handover = handovers.handover_of(self.engine, request)
+        self.cancel(request)
+        return handover
+
+    @uninterruptible
     def drop_prefixes(self) -> None:
         """Free the cells that only kept prompts hold."""
         for seq in list(self._prefixes.kept):
@@ -243,7 +258,7 @@ class Scheduler:
             return False
         request.state = "running"
         request.seq = seq
-        request.computed = shared
+        request.computed = handovers.restore(self.engine, request) if request._handed_over else shared
         if request.admitted is None:
             request.admitted = self.clock()
             request.cached_tokens = shared

@@ -3,9 +3,10 @@
 import math
 import os
 import struct
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, one_of, path_of, plain_spelling
 from workbench.model.config import Config
@@ -59,7 +60,15 @@ class Outline:
         return {name: round(math.prod(shape) * Format(self.kinds[name]).bytes_per_value) for name, shape in shapes}
 
 
-def _of_config(name: str, config: Config, weight_type: str = "f16") -> Outline:
+class ConfigFile(NamedTuple):
+    """A config.json that has been read, but not yet understood."""
+
+    name: str
+    path: Path
+    settings: dict[str, Any]
+
+
+def outline_of_config(name: str, config: Config, weight_type: str = "f16") -> Outline:
     return Outline(name, config, weight_type, mixed_types(config, weight_type))
 
 
@@ -81,20 +90,20 @@ def _of_headers(path: Path, headers: list[tuple[dict[str, Any], list[Record]]]) 
     return Outline(file.get("general.name", str, path.stem), config, weight_type, kinds)
 
 
-def _of_path(path: Path) -> Outline:
+def _of_path(path: Path) -> Outline | ConfigFile:
     if os.path.isdir(path) or path.suffix.lower() == ".json":
         file = path / "config.json" if os.path.isdir(path) else path
         if not os.path.isfile(file):
             raise WorkbenchError(f"There is no file {file}. Name a .gguf file, a config.json or its folder.")
         name = file.resolve().parent.name if file.name == "config.json" else file.stem
-        return _of_config(name, read_hf_config(file.parent, read_json(file))[0])
+        return ConfigFile(name, file, read_json(file))
     return _of_headers(path, [stored_header(Storage(part)) for part in part_paths(path)])
 
 
-def _of_repo(name: str, wanted: str) -> Outline:
+def _of_repo(name: str, wanted: str) -> Outline | ConfigFile:
     repo = hub.Repo(name)
     if not wanted and not repo.holds_only_gguf:
-        return replace(_of_path(repo.fetch("config.json")), name=name.partition("/")[2])
+        return ConfigFile(name.partition("/")[2], file := repo.fetch("config.json"), read_json(file))
     files = repo.gguf_files(wanted or None)
     if stored := repo.fetched_before(files):
         return _of_path(stored)
@@ -105,17 +114,18 @@ def _of_repo(name: str, wanted: str) -> Outline:
         raise WorkbenchError(f"{label} is no whole GGUF file: it ends inside its header. Name another file.") from None
 
 
-def _shape_named(name: str) -> str:
+def _shape_named(name: str, also_known: Iterable[str]) -> str:
     """Capitals and separators do not count: "Llama3 8B" is "llama-3-8b"."""
     by_spelling = {plain_spelling(shape): shape for shape in ALL_SHAPES}
-    return one_of("The shape", by_spelling.get(plain_spelling(name), name), ALL_SHAPES)
+    return one_of("The shape", by_spelling.get(plain_spelling(name), name), [*ALL_SHAPES, *also_known])
 
 
-def _as_it_is(source: Source | Model | Config) -> Outline:
+def find_source(source: Source | Model | Config, also_known: Iterable[str] = ()) -> Outline | ConfigFile:
+    """`also_known` are shapes that the caller has looked for already. An error lists them too."""
     if isinstance(source, Model):
         return Outline(source.name, source.config, source.weight_type, {n: t.kind for n, t in source.tensors.items()})
     if isinstance(source, Config):
-        return _of_config("your config", source)
+        return outline_of_config("your config", source)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise WorkbenchError(f"A model is named by a path, a Hugging Face id or a shape, not by {source!r:.40}.")
     if isinstance(source, str) and not os.path.exists(path := os.path.expanduser(source)):
@@ -123,15 +133,21 @@ def _as_it_is(source: Source | Model | Config) -> Outline:
         if is_hub_id(repo):
             return _of_repo(repo, wanted)
         if source.startswith(SYNTH) or not (os.path.dirname(path) or path.lower().endswith((".gguf", ".json"))):
-            shape = _shape_named(source.removeprefix(SYNTH))
-            return _of_config(shape, ALL_SHAPES[shape])
+            shape = _shape_named(source.removeprefix(SYNTH), also_known)
+            return outline_of_config(shape, ALL_SHAPES[shape])
     return _of_path(path_of("A model", source))
 
 
 def outline(source: Source | Model | Config | None, weight_type: str | None = None) -> Outline:
     """Without `weight_type`, a file keeps its own, and anything else is in F16."""
-    found = _as_it_is(DEFAULT_MODEL if source is None else source)
+    found = find_source(DEFAULT_MODEL if source is None else source)
+    if isinstance(found, ConfigFile):
+        found = outline_of_config(found.name, read_hf_config(found.path.parent, found.settings)[0])
+    return in_type(found, weight_type)
+
+
+def in_type(found: Outline, weight_type: str | None) -> Outline:
     wanted = weight_type.lower() if isinstance(weight_type, str) else weight_type
     if wanted in (None, found.weight_type):
         return found
-    return _of_config(found.name, found.config, one_of("Unless a file has it, weight_type", wanted, MIXES))
+    return outline_of_config(found.name, found.config, one_of("Unless a file has it, weight_type", wanted, MIXES))

@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.display import display
 
-from workbench.course.exercises import cells, fewer_bytes, gpu, models, own, prefill, serving, states
+from workbench.course.exercises import cells, devices, fewer_bytes, gpu, models, own, prefill, serving, states
 from workbench.course.exercises.judge import Exercise, verdict
 from workbench.course.track.checkers import CHECKERS
 from workbench.course.track.parts import mine
@@ -15,7 +15,7 @@ from workbench.lab import views
 
 PARTS = {f"build_{part}": part for part in CHECKERS}
 EXERCISES = prefill.EXERCISES | gpu.EXERCISES | cells.EXERCISES | models.EXERCISES | serving.EXERCISES
-EXERCISES |= fewer_bytes.EXERCISES | states.EXERCISES
+EXERCISES |= fewer_bytes.EXERCISES | states.EXERCISES | devices.EXERCISES
 EXERCISES |= {name: CHECKERS[part] for name, part in PARTS.items()}
 ADDED: dict[str, Exercise] = {}
 LOOKS = {"passed": ("✓ ", "right"), "failed": ("✗ ", "wrong"), "unsolved": ("", "plain"), "not run": ("", "plain")}

@@ -1,0 +1,43 @@
+"""Move a request from one scheduler to another with its keys and values, as disaggregated serving does."""
+
+import math
+from typing import Any
+
+from workbench.engine import export
+from workbench.engine.engine import Engine
+from workbench.engine.sequence import Logprobs
+from workbench.errors import WorkbenchError, instance_of
+from workbench.serving.request import Handover, Request
+
+
+def handover_of(engine: Any, request: Request) -> Handover:
+    """Of a hybrid's states, only the latest is needed to go on."""
+    logprobs = list(map(Logprobs, request.logprobs or [], request.top_logprobs or []))
+    return Handover(export.export(engine, request.seq, least_weight=math.inf), list(request.tokens), logprobs)
+
+
+def resume(engine: Any, request: Request, handover: Handover) -> None:
+    """Give a new request its answer so far. Its sequence enters the cache only when the request is admitted."""
+    instance_of("The scheduler's engine", engine, Engine, "a wb.Engine")
+    instance_of("handover", handover, Handover, "what Scheduler.hand_over returned")
+    exported = export.read(engine, handover.data, "The handover")
+    request.extend_answer(handover.tokens, handover.logprobs)
+    text = request.prompt + request.tokens
+    if (
+        request.finished
+        or request.prompt_logprobs is not None
+        or exported.tokens.tolist() != text[:-1][: len(exported.tokens)]
+    ):
+        raise WorkbenchError(
+            "This handover is of another request. Submit the same prompt and options, without score_prompt."
+        )
+    request._handed_over = exported
+
+
+def restore(engine: Any, request: Request) -> int:
+    """Put the sequence in the cache, and return its length. After a preemption, it is computed again like any other."""
+    exported = request._handed_over
+    assert exported
+    export.restore(engine, exported, request.seq)
+    request._handed_over = None
+    return len(exported.tokens)
