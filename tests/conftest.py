@@ -12,6 +12,7 @@ ODD = Config(layers=2, width=96, ffn_width=160, heads=6, kv_heads=2, head_size=2
 # What a machine that .ci/run has set up may still lack.
 EXPECTED_SKIPS = re.compile(
     r"needs an NVIDIA GPU|needs Windows|this CPU cannot run|in WORKBENCH_(VOCABULARIES|TRACES|LLAMA_CPP)"
+    r"|WORKBENCH_CONFIGS"
     r"|needs a newer llama\.cpp than conda"
 )
 # These take minutes. When two files run at a time, they go first, so that both workers end together.

@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests/stored"
 VOCABULARIES = Path(os.environ.get("WORKBENCH_VOCABULARIES", ROOT.parent / "shared" / "vocab"))
 TRACES = Path(os.environ.get("WORKBENCH_TRACES", ROOT.parent / "shared" / "traces"))
+CONFIGS = Path(os.environ.get("WORKBENCH_CONFIGS", ROOT.parent / "shared" / "configs"))
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 
