@@ -11,8 +11,7 @@ from workbench.sources.synth import write_random_model
 ODD = Config(layers=2, width=96, ffn_width=160, heads=6, kv_heads=2, head_size=24, vocab_size=517, context=512)
 # What a machine that .ci/run has set up may still lack.
 EXPECTED_SKIPS = re.compile(
-    r"needs an NVIDIA GPU|needs Windows|this CPU cannot run|in WORKBENCH_(VOCABULARIES|TRACES|LLAMA_CPP)"
-    r"|WORKBENCH_CONFIGS"
+    r"needs an NVIDIA GPU|needs Windows|this CPU cannot run|in WORKBENCH_(VOCABULARIES|TRACES|CONFIGS|LLAMA_CPP)"
     r"|needs a newer llama\.cpp than conda"
 )
 # These take minutes. When two files run at a time, they go first, so that both workers end together.

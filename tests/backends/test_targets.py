@@ -26,7 +26,7 @@ CPUS = {
     "portable": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
 }
 # Each format compiles for some seconds. These have every branch of the tiles between them; the host's target runs all.
-OTHER_FORMATS = ("f32", "bf16", "q4_0", "q4_1", "q4_k", "q5_0", "q5_1", "q3_k", "iq4_nl")
+OTHER_FORMATS = ("f32", "bf16", "q4_0", "q4_1", "q4_k", "q5_0", "q5_1", "q5_k", "q3_k", "iq4_nl")
 KERNEL_TESTS = ["tests/backends/test_kernels.py", "-k", " and ".join(f"not {name}" for name in OTHER_FORMATS)]
 
 

@@ -272,16 +272,16 @@ def test_a_planted_fault_passes_the_limit(rehearsal, monkeypatch, name, target, 
     assert len(row_marks(rehearsal, name)) == 2  # eager and padded
 
 
-def one_view(ops, layer, qkv, attend=TorchOperations.attend):
-    ops.groups[1:] = ops.groups[:1]
-    return attend(ops, layer, qkv)
+def one_view(ops, layer, qkv, *rest, attend=TorchOperations.attend):
+    ops.gathering[1:] = ops.gathering[:1] * len(ops.gathering[1:])
+    return attend(ops, layer, qkv, *rest)
 
 
 def turned_scores(ops, x, scores, *rest, experts_add=TorchOperations.experts_add):
     return experts_add(ops, x, scores.roll(1, 1), *rest)
 
 
-@pytest.mark.parametrize(("attribute", "fault", "rows"), [("attend", one_view, 4), ("experts_add", turned_scores, 2)])
+@pytest.mark.parametrize(("attribute", "fault", "rows"), [("attend", one_view, 4), ("experts_add", turned_scores, 4)])
 def test_a_fault_in_one_family_passes_the_limit(rehearsal, monkeypatch, attribute, fault, rows):
     monkeypatch.setattr(TorchOperations, attribute, fault)
     assert len(row_marks(rehearsal, "families")) == rows
@@ -303,7 +303,7 @@ def test_on_a_card_a_graph_takes_every_step_of_the_comparisons(monkeypatch):
     plan = inputs.Plan
 
     def planned(batch, paged_rows):
-        groups.append(len(plan(batch, inputs.FEW_ROWS).shape.groups))
+        groups.extend(len(view.groups) for view in plan(batch, inputs.FEW_ROWS).shape.views)
         return plan(batch, paged_rows)
 
     monkeypatch.setattr(backend, "Plan", planned)

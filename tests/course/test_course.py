@@ -180,7 +180,7 @@ def site(run):
             for cell, blank in zip(ran.cells, read_notebook(path).cells, strict=True):
                 cell.source = blank.source
             ran.metadata.papermill.parameters.pop("engine_dir", None)
-            nbformat.write(ran, copy)
+            copy.write_text(nbformat.writes(ran).replace(str(run[0].with_name("my_engine")), "my_engine"), "utf-8")
     flags = ["--quick", "--reuse", unsolved, "--repository", "https://github.com/o/r"]
     said = python("-m", "workbench", "site", *flags, cwd=unsolved.parent).stderr
     assert re.findall(r"(\w+): running", said) == ["playground"]

@@ -78,7 +78,7 @@ class LessonOutputs:
         return next(output.html for _, outputs in ranked for output in outputs if output.kind == "figure")
 
     def _outputs(self, cell: Any) -> list[Output]:
-        if "exercise" in tags(cell):  # its only output says that it is not solved yet
+        if {"exercise", "question"}.intersection(tags(cell)):  # those are the reader's to fill in
             return []
         return list(filter(None, map(self._output, cell.get("outputs", []))))
 

@@ -77,11 +77,11 @@ def _longest_prompt(remote: Remote, seconds: float) -> int:
     while length < LONGEST_PROMPT:
         (request,) = remote.serve(Workload([Call(0, 2 * length, 1)])).requests
         if request.error:
-            return length // 2  # so that an answer fits behind it
+            break
         length *= 2
         if (request.ttft or 0) > seconds / 30:
             break
-    return length
+    return length * 3 // 4  # so that an answer fits behind it
 
 
 def _most_at_once(requests: list[Served]) -> int:
@@ -156,7 +156,7 @@ def calibrate_server(remote: Remote, seconds: float) -> ServerFit:
         raise WorkbenchError("The server's answers end at once, or come in one piece, so its steps cannot be timed.")
     long = _longest_prompt(remote, max(seconds, 3))
     # Answers must last long enough to overlap, although the client sends its requests one after another.
-    answer_tokens = int(np.clip(0.2 / alone.tpot, 12, max(12, long)))
+    answer_tokens = int(np.clip(0.2 / alone.tpot, 12, max(12, long // 4)))
     at_once = _most_at_once(_answers(remote, [Call(0, SHORT_PROMPT, answer_tokens)] * MOST_STREAMS))
     budget = WHOLE_PROMPT_BUDGET
     if at_once > 1:

@@ -62,7 +62,7 @@ def matmul_kernel(kind: Type) -> Any:
     height, width = tall_tile(weights)
     # With many rows, it pays to give each low-bit integer a byte of its own first, once for all of them.
     unpacks = kind in LOW_BIT
-    unpack = unpacker(weights)
+    unpack: Any = unpacker(weights) if unpacks else None
     # The fewer rows share a weight, the more a tile waits for memory. So the smaller ones ask for weights early.
     tall = make_tile(height, width, unpacked=True) if unpacks else make_tile(height, width)
     four = make_tile(4, width, panels_ahead=width)
@@ -97,8 +97,8 @@ def matmul_kernel(kind: Type) -> Any:
         for strip in strips:
             for panel in range(strip, min(strip + streams, stop), width):
                 for_tall = matrix
-                if unpacks and after_tall > first_row:
-                    for p in range(width):
+                if unpacks:
+                    for p in range(width if after_tall > first_row else 0):
                         unpack(matrix[0], min(panel + p, stop - 1), spare[thread], p)
                     for_tall = (spare[thread], matrix[1], matrix[2])
                 for row in range(first_row, after_tall, height):
