@@ -30,8 +30,15 @@ DEEPSEEK = {
     **SMALL,
     "model_type": "deepseek_v3",
     "num_key_value_heads": 8,
-    **{"q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 12, "v_head_dim": 10},
-    **{"first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 8, "n_shared_experts": 2},
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
 }
 QWEN = SMALL | {"num_experts": 8, "moe_intermediate_size": 32, "mlp_only_layers": [1], "decoder_sparse_step": 2}
 FAMILIES = [

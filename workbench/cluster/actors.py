@@ -10,8 +10,18 @@ from typing import Any
 from workbench.cluster.worker import Job, News, Worker
 from workbench.errors import WorkbenchError, first_line
 
-POLL_SECONDS = 0.05  # between two calls that only ask for news. Each call takes some CPU time from the engine.
+POLL_SECONDS = 0.1  # between two calls that only ask for news. Each call takes some CPU time from the engine.
 CONNECT_SECONDS = 15
+# Dask's defaults take CPU time from the engines: its profiler, its frequent ticks, and a malloc that frees eagerly.
+# Its variables for the workers, such as OMP_NUM_THREADS=1, would also stay in this process's environment.
+LOCAL_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "5s",
+    "distributed.nanny.pre-spawn-environ": {},
+}
 
 
 class Link:
@@ -36,7 +46,8 @@ class Link:
         found: list[News] = []
         try:
             if self._call and self._call.done():
-                found = [news._replace(second=now - news.second) for news in self._call.result()]
+                answered = (self._called_at + now) / 2  # as NTP assumes
+                found = [news._replace(second=answered - news.second) for news in self._call.result()]
                 self._call = None
             if not self._call and (self.jobs or self.cancelled or now - self._called_at > POLL_SECONDS):
                 self._call = self._exchange(self.jobs, self.cancelled)
@@ -65,9 +76,12 @@ class Link:
 
 
 def _client(stack: ExitStack, address: str | None, count: int) -> Any:
+    import dask
     import distributed  # slow to import
 
-    if address is None:
+    is_local = address is None
+    if is_local:
+        stack.enter_context(dask.config.set(LOCAL_SETTINGS))
         local = distributed.LocalCluster(
             n_workers=count,
             threads_per_worker=1,
@@ -79,7 +93,9 @@ def _client(stack: ExitStack, address: str | None, count: int) -> Any:
         )
         address = stack.enter_context(local).scheduler_address
     try:
-        return stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
+        return stack.enter_context(
+            distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False, direct_to_workers=is_local)
+        )
     except (OSError, ValueError) as error:
         raise WorkbenchError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
 

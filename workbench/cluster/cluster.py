@@ -29,7 +29,7 @@ from workbench.sources.loader import Source, load
 from workbench.traffic.driver import Report, Served, check_workload, settings
 from workbench.traffic.workloads import Workload
 
-NAP_SECONDS = 0.002
+NAP_SECONDS = 0.005
 MOST_WORKERS = 256
 
 

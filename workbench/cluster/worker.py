@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from workbench.engine.engine import Engine
 from workbench.errors import first_line
 from workbench.measure.engine_arms import conditions
+from workbench.serving import handovers
 from workbench.serving.request import Handover, Request
 from workbench.serving.scheduler import Scheduler
 from workbench.sources.loader import load
@@ -90,7 +91,8 @@ class Worker:
         return [news._replace(second=now - news.second) for news in pieces]
 
     def take_over(self, job: Job, handover: Handover) -> None:
-        self._inbox.put(partial(self._submit, job, handover))
+        checked = handover._replace(data=handovers.read(self._engine, handover))
+        self._inbox.put(partial(self._submit, job, checked))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -142,13 +144,16 @@ class Worker:
         self._news.put(news)
         if job.decode_on is not None and not request.finished:
             del self._jobs[request]
-            self._senders[job.decode_on].submit(self._send, job, self._scheduler.hand_over(request), news.second)
+            self._senders[job.decode_on].submit(
+                self._send, job, self._scheduler.hand_over(request, as_bytes=False), news.second
+            )
 
     # In a sender's thread
 
     def _send(self, job: Job, handover: Handover, start: float) -> None:
         assert job.decode_on is not None
         try:
+            handover = handovers.written(self._engine, handover)
             self._peers[job.decode_on](Job(job.number, job.options), handover).result(self._timeout)
         except Exception as error:  # Dask reports a dead worker in several ways
             self._news.put(

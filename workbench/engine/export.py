@@ -51,7 +51,7 @@ MISMATCHES = {
 
 
 class Exported(NamedTuple):
-    """A sequence that has been read and checked."""
+    """A copy of a sequence: from the cache, or from bytes that have been read and checked."""
 
     positions: NDArray[np.int32]
     tokens: NDArray[np.int32]
@@ -88,24 +88,39 @@ def identity(runner: ModelRunner) -> dict[str, Any]:
 
 
 def export(runner: ModelRunner, seq: int, least_weight: float = MESSAGE_START) -> bytes:
+    return write(runner, copy_of(runner, seq, least_weight))
+
+
+def copy_of(runner: ModelRunner, seq: int, least_weight: float) -> Exported:
     """Of the recurrent states, it takes the latest, and those whose weight in `cache/states.py` is high enough."""
     cache = runner.cache
-    seq = checked_seq(seq)
-    arrays: dict[str, NDArray[Any]] = {"identity": np.frombuffer(json.dumps(identity(runner)).encode(), np.uint8)}
     with cache.lock:
-        index = cache.index[seq]
-        arrays |= {"positions": cache.positions[index.cells], "tokens": cache.tokens[index.cells]}
-        arrays["exact"] = np.array([index.exact], np.int64)
-        for number, pool in enumerate(cache.pools):
-            places = arrays[f"places.{number}"] = pool.kept_places(index)
-            contents = pool.store.dump(pool.slots_of(index.cells[places]))
-            arrays[f"numbers.{number}"], arrays[f"scales.{number}"] = contents
+        index = cache.index[checked_seq(seq)]
+        groups = []
+        for pool in cache.pools:
+            places = pool.kept_places(index)
+            groups.append((places, pool.store.dump(pool.slots_of(index.cells[places]))))
+        states = None
         if isinstance(cache, HybridCache):
             places = np.array(cache.checkpoints(seq), np.int64) - 1
             slots = np.array([cache.states.slot_of(stamp) for stamp in cache.stamps[index.cells[places]]], np.int64)
             taken = cache.states.weights[slots] >= least_weight
             taken[-1:] = True
-            arrays |= {"places.states": places[taken], "states": cache.states.store.dump(slots[taken])}
+            states = (places[taken], cache.states.store.dump(slots[taken]))
+        return Exported(cache.positions[index.cells], cache.tokens[index.cells], index.exact, groups, states)
+
+
+def write(runner: ModelRunner, exported: Exported) -> bytes:
+    arrays: dict[str, NDArray[Any]] = {"identity": np.frombuffer(json.dumps(identity(runner)).encode(), np.uint8)}
+    arrays |= {
+        "positions": exported.positions,
+        "tokens": exported.tokens,
+        "exact": np.array([exported.exact], np.int64),
+    }
+    for number, (places, (numbers, scales)) in enumerate(exported.groups):
+        arrays |= {f"places.{number}": places, f"numbers.{number}": numbers, f"scales.{number}": scales}
+    if exported.states:
+        arrays["places.states"], arrays["states"] = exported.states
     parts = [MAGIC + VERSION.to_bytes(4, "little"), safetensors.numpy.save(arrays)]
     checksum = hashlib.sha256()
     for part in parts:

@@ -10,17 +10,29 @@ from workbench.errors import WorkbenchError, instance_of
 from workbench.serving.request import Handover, Request
 
 
-def handover_of(engine: Any, request: Request) -> Handover:
+def handover_of(engine: Any, request: Request, as_bytes: bool) -> Handover:
     """Of a hybrid's states, only the latest is needed to go on."""
     logprobs = list(map(Logprobs, request.logprobs or [], request.top_logprobs or []))
-    return Handover(export.export(engine, request.seq, least_weight=math.inf), list(request.tokens), logprobs)
+    handover = Handover(export.copy_of(engine, request.seq, least_weight=math.inf), list(request.tokens), logprobs)
+    return written(engine, handover) if as_bytes else handover
+
+
+def written(engine: Engine, handover: Handover) -> Handover:
+    """Turn the sequence into bytes. Like reading them, that takes long, so a worker does it in another thread."""
+    assert isinstance(handover.data, export.Exported)
+    return handover._replace(data=export.write(engine, handover.data))
+
+
+def read(engine: Engine, handover: Handover) -> export.Exported:
+    data = handover.data
+    return data if isinstance(data, export.Exported) else export.read(engine, data, "The handover")
 
 
 def resume(engine: Any, request: Request, handover: Handover) -> None:
     """Give a new request its answer so far. Its sequence enters the cache only when the request is admitted."""
     instance_of("The scheduler's engine", engine, Engine, "a wb.Engine")
     instance_of("handover", handover, Handover, "what Scheduler.hand_over returned")
-    exported = export.read(engine, handover.data, "The handover")
+    exported = read(engine, handover)
     request.extend_answer(handover.tokens, handover.logprobs)
     text = request.prompt + request.tokens
     if (

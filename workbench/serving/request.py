@@ -54,7 +54,7 @@ class Output(NamedTuple):
 class Handover(NamedTuple):
     """What another scheduler needs to go on with a request, besides its prompt and its options."""
 
-    data: bytes  # its exported sequence
+    data: bytes | Exported  # its sequence. Only bytes are checked against the engine that takes them.
     tokens: list[int]  # its answer so far
     logprobs: list[Logprobs]
 

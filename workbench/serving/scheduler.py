@@ -213,11 +213,11 @@ class Scheduler:
             self._mark_for_stream(request)
 
     @uninterruptible
-    def hand_over(self, request: Request) -> Handover:
+    def hand_over(self, request: Request, as_bytes: bool = True) -> Handover:
         """Cancel a running request here, and return what another scheduler needs to go on with it."""
         if request not in self._running:
             raise WorkbenchError("Only a running request can be handed over. Step until it has its first token.")
-        handover = handovers.handover_of(self.engine, request)
+        handover = handovers.handover_of(self.engine, request, as_bytes)
         self.cancel(request)
         return handover
 
