@@ -1,5 +1,6 @@
 """Disaggregated serving on real Dask workers, in processes of their own."""
 
+import importlib
 import os
 import signal
 import time
@@ -69,6 +70,20 @@ def test_a_load_test_hands_over_only_when_it_is_disaggregated(dask):
             assert [len(own.token_times) for own in report.requests] == [call.answer_tokens for call in workload.calls]
             assert report.conditions["decode_machines"] == bool(cluster.transfers) == (not colocated)
             assert report.times("ttft").min() >= 0 and lab.load_rows([report], lab.Targets(ttft=1))
+
+
+def test_a_request_is_sent_as_it_was_submitted_and_fails_alone_if_no_worker_can_load_it(dask, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def unchanged(tokens, logits):\n    return logits\n")
+    with cluster_of(dask, "lfm2") as cluster:
+        monkeypatch.syspath_prepend(tmp_path)
+        prompt = [5, 6, 7]
+        good = cluster.submit(prompt, 6)
+        prompt.append(8)
+        bad = cluster.submit(prompt, 6, logits_processors=[importlib.import_module("only_here").unchanged])
+        with pytest.warns(UserWarning, match="only_here"):
+            cluster.run()
+        assert len(cluster.workers) == 2
+    assert good.tokens == alone("lfm2", [5, 6, 7], 6).tokens and bad.finish_reason == "error"
 
 
 def test_what_cannot_start_is_refused_with_its_cause(dask):

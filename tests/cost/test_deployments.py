@@ -226,3 +226,24 @@ def test_the_command_sizes_a_deployment(tmp_path, capsys):
     assert "on 2 × NVIDIA H200 SXM. In the" in capsys.readouterr().out
     assert main(["load", "--size-for", "5", "-o", str(tmp_path)]) == 1
     assert "--simulate h100" in capsys.readouterr().err
+
+
+def test_targets_nvidias_own_file_and_gemmas_experts_count(config_file, tmp_path):
+    def saved(settings):
+        found = wb.estimate(config_file(settings), "h200", engine="vllm")
+        return 2 * found.parameters - found.weight_bytes
+
+    group = {"weights": {"type": "float", "num_bits": 8}, "targets": ["re:.*mlp.*"]}
+    stated = {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
+    assert saved(DEEPSEEK | {"quantization_config": stated, "text_config": None}) == EXPERTS + OTHERS
+    gemma = SMALL | {"model_type": "gemma4_text", "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+    gemma["hidden_size_per_layer_input"] = 0
+    stated = {"quant_algo": "FP8", "ignore": ["model.language_model.layers.*.mlp*", "*self_attn*"]}
+    assert saved(gemma | {"moe_intermediate_size": 32, "quantization_config": stated}) == 4 * 8 * 3 * 32 * 64
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8", "exclude_modules": null}}')
+    assert saved(DEEPSEEK) == EXPERTS + ATTENTION + OTHERS
+
+
+def test_sizing_refuses_an_option_that_it_chooses_itself():
+    with pytest.raises(wb.WorkbenchError, match="search chooses"):
+        lab.fewest_devices("llama-3-8b", "h100", lab.Workload.random(200), lab.Targets(ttft=1), machines=2)

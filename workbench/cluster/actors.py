@@ -11,6 +11,7 @@ from workbench.cluster.worker import Job, News, Worker
 from workbench.errors import WorkbenchError, first_line
 
 POLL_SECONDS = 0.1  # between two calls that only ask for news. Each call takes some CPU time from the engine.
+USUAL_CALL_SECONDS = 0.02  # at most
 CONNECT_SECONDS = 15
 # Dask's defaults take CPU time from the engines: its profiler, its frequent ticks, and a malloc that frees eagerly.
 # Its variables for the workers, such as OMP_NUM_THREADS=1, would also stay in this process's environment.
@@ -46,7 +47,8 @@ class Link:
         found: list[News] = []
         try:
             if self._call and self._call.done():
-                answered = (self._called_at + now) / 2  # as NTP assumes
+                # The worker answered halfway through the call, unless we have been slow to look for its answer.
+                answered = self._called_at + min(now - self._called_at, USUAL_CALL_SECONDS) / 2
                 found = [news._replace(second=answered - news.second) for news in self._call.result()]
                 self._call = None
             if not self._call and (self.jobs or self.cancelled or now - self._called_at > POLL_SECONDS):

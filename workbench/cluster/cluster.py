@@ -55,7 +55,10 @@ class ClusterRequest(Timed):
         self.finish_reason: str | None = None
         self.error: WorkbenchError | None = None
         self.attempts = 0
-        self._options = options
+        try:
+            self._options = cloudpickle.dumps(options)
+        except Exception as error:
+            raise WorkbenchError(f"This request cannot be sent to a worker: {first_line(error)}.") from error
 
     def __repr__(self) -> str:
         return f"ClusterRequest(finish_reason={self.finish_reason!r}, tokens={self.tokens})"
@@ -89,7 +92,7 @@ class _Attempt:
 
 
 class Cluster:
-    """Use it in a `with` block. docs/cluster.md describes the arguments."""
+    """Use it in a `with` block. docs/many-devices.md describes the arguments."""
 
     def __init__(
         self,
@@ -157,10 +160,6 @@ class Cluster:
         options = {"prompt": prompt, "max_tokens": max_tokens, "temperature": temperature} | sampling
         if params.seed is None:
             options["seed"] = secrets.randbits(63)
-        try:
-            cloudpickle.dumps(options)  # later, this failure would look like a dead worker
-        except Exception as error:
-            raise WorkbenchError(f"This request cannot be sent to a worker: {first_line(error)}.") from error
         self._start(request := ClusterRequest(options, time.perf_counter()), self._prefill_workers)
         return request
 

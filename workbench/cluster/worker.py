@@ -4,6 +4,7 @@ All workers are alike. A job that names a decode worker is handed to that worker
 its exported sequence. Any other job stays here to its end.
 """
 
+import pickle
 import queue
 import threading
 import time
@@ -24,10 +25,13 @@ from workbench.sources.loader import load
 
 @dataclass(frozen=True)
 class Job:
-    """One attempt at a request. `options` are the arguments of `Scheduler.submit`."""
+    """One attempt at a request. `options` are the arguments of `Scheduler.submit`, pickled.
+
+    So the caller cannot change them later, and a worker that cannot load them fails only this request.
+    """
 
     number: int
-    options: dict[str, Any]
+    options: bytes
     decode_on: int | None = None  # the place of another worker in the cluster
 
 
@@ -116,7 +120,7 @@ class Worker:
 
     def _submit(self, job: Job, handover: Handover | None = None) -> None:
         try:
-            request = self._scheduler.submit(**job.options, handover=handover)
+            request = self._scheduler.submit(**pickle.loads(job.options), handover=handover)
         except Exception as error:
             self._news.put(News(job.number, time.perf_counter(), {}, ending=Ending("error", error=first_line(error))))
         else:

@@ -17,7 +17,7 @@ from workbench.cost.estimate import estimate
 from workbench.cost.estimate_report import LLAMA_CPP, Estimate
 from workbench.cost.simulator import simulate
 from workbench.cost.subject import subject
-from workbench.errors import WorkbenchError, real_number
+from workbench.errors import WorkbenchError, one_of, real_number
 from workbench.model.config import Config
 from workbench.model.formats import DEFAULT_KV_TYPE
 from workbench.model.model import Model
@@ -29,6 +29,7 @@ from workbench.traffic.workloads import Workload
 SPLITS = (1, 2, 4, 8)  # devices in a replica. The published runs go up to 8, which is one server.
 CROWD = 512  # requests that come at once, to find the rate that saturates a replica
 LIGHTEST_LOAD = 1 / 64  # of that rate. If the targets fail even there, more replicas cannot help.
+SCHEDULER_OPTIONS = ("policy", "budget", "share_prefixes", "preempt", "admission")
 DEFAULT_LINK = 50.0  # GB/s: a network card of 400 Gbit/s for each device
 
 
@@ -140,10 +141,12 @@ def fewest_devices(
     link: float = DEFAULT_LINK,
     **options: Any,
 ) -> Sizing:
-    """Size a deployment for the workload at its own rate. `options` are those of `simulate`, such as `budget`."""
+    """Size a deployment for the workload at its own rate. `options` are those of `wb.Scheduler`, such as `budget`."""
     check_workload(workload)
     check_targets(targets)
     real_number("link", link, 1e-9)
+    for name in options:
+        one_of("The search chooses the devices and the cells, so a further option", name, SCHEDULER_OPTIONS)
     if len(workload) < FEWEST_TO_BE_SURE or workload.rate == math.inf:
         raise WorkbenchError(f"Sizing needs at least {FEWEST_TO_BE_SURE} requests that arrive over time. Take more.")
     options = {"preempt": engine != LLAMA_CPP} | options  # as those engines do by default

@@ -35,14 +35,24 @@ MODULES = {
     **{f"ffn_{name}_exps": f"mlp.experts.0.{name}_proj" for name in ("gate", "up", "down")},
     **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
 }
+# What some families call a part of those names. "Linear" is the class of all those modules.
+SYNONYMS = {
+    "language_model.": "",
+    "shared_experts": "shared_expert",
+    "block_sparse_moe": "mlp",
+    "feed_forward": "mlp",
+    "Linear": "*",
+}
 EXCLUDING_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 class Quantisation(NamedTuple):
-    """`excluded` has the patterns of the modules that stay in 16 bits."""
+    """A module is quantised if it matches a pattern of `targets`, and none of `excluded`."""
 
     name: str
     excluded: Sequence[str] = ()
+    targets: Sequence[str] = ("*",)
+    experts_path: str = "mlp.experts"
 
     def covers(self, tensor: str) -> bool:
         """Embeddings, the output matrix, routers and vectors always keep 16 bits. MXFP4 is only for routed experts."""
@@ -51,7 +61,10 @@ class Quantisation(NamedTuple):
         if self.name == "mxfp4" and not found[2].endswith("_exps"):
             return False
         module = f"model.layers.{found[1]}.{MODULES[found[2]]}"
-        return not any(_matches(pattern, module) for pattern in self.excluded)
+        module = module.replace("mlp.experts", self.experts_path)
+        return any(_matches(own, module) for own in self.targets) and not any(
+            _matches(own, module) for own in self.excluded
+        )
 
     def bytes_per_weight(self, blueprint: Blueprint) -> dict[str, float]:
         return {name: PRECISIONS[self.name].bits / 8 if self.covers(name) else 2 for name in blueprint.shapes}
@@ -59,7 +72,8 @@ class Quantisation(NamedTuple):
 
 def _matches(pattern: str, module: str) -> bool:
     """A pattern is "re:" and a regular expression, or part of a module's path with wildcards."""
-    pattern = pattern.replace("language_model.", "").replace("shared_experts", "shared_expert")
+    for theirs, ours in SYNONYMS.items():
+        pattern = pattern.replace(theirs, ours)
     if pattern.startswith("re:"):
         return re.match(pattern.removeprefix("re:"), module) is not None
     if "*" in pattern:
@@ -67,7 +81,7 @@ def _matches(pattern: str, module: str) -> bool:
     return f".{pattern}." in f".{module}."
 
 
-def read_quantisation(name: str, settings: dict[str, Any]) -> Quantisation:
+def read_quantisation(name: str, settings: dict[str, Any], model_type: str) -> Quantisation:
     """Read a `quantization_config`, as transformers, ModelOpt and compressed-tensors write it."""
     settings = settings | settings.get("quantization", {})
     method = str(settings.get("quant_algo") or settings.get("quant_method")).lower()
@@ -81,4 +95,9 @@ def read_quantisation(name: str, settings: dict[str, Any]) -> Quantisation:
             f"{name} is quantised with {method:.40}, whose memory an estimate cannot count. It knows FP8, FP4 and "
             "MXFP4. Name the unquantised model, and a weight type."
         )
-    return Quantisation(names[method], [str(own) for key in EXCLUDING_KEYS for own in settings.get(key) or ()])
+    excluded = [str(own) for key in EXCLUDING_KEYS for own in settings.get(key) or ()]
+    targets = [str(own) for group in settings.get("config_groups", {}).values() for own in group.get("targets", ())]
+    # Gemma 4's experts stand beside its dense mlp, and not inside it.
+    return Quantisation(
+        names[method], excluded, targets or ["*"], "experts" if "gemma4" in model_type else "mlp.experts"
+    )

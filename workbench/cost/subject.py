@@ -15,8 +15,9 @@ from workbench.model.config import Config
 from workbench.model.model import Model
 from workbench.sources.hf_config import ARCHITECTURES, read_hf_config
 from workbench.sources.hf_defaults import text_settings
+from workbench.sources.hf_folder import read_json
 from workbench.sources.loader import DEFAULT_MODEL, Source
-from workbench.sources.outline import ConfigFile, Outline, find_source, outline_of_config
+from workbench.sources.outline import MODELOPT_FILE, ConfigFile, Outline, find_source, outline_of_config
 
 
 class Subject(NamedTuple):
@@ -43,11 +44,13 @@ def served_shapes() -> dict[str, dict[str, Any]]:
 def _of_settings(name: str, path: Path, hf: dict[str, Any]) -> Subject:
     try:
         stated = hf.get("quantization_config") or (hf.get("text_config") or {}).get("quantization_config")
-        quantisation = read_quantisation(name, stated) if stated else None
+        if not stated and path.name == "config.json" and os.path.isfile(beside := path.with_name(MODELOPT_FILE)):
+            stated = read_json(beside)
+        quantisation = read_quantisation(name, stated, str(hf.get("model_type"))) if stated else None
         if quantisation:
             quantisation.covers("blk.0.ffn_up_exps.weight")  # a faulty pattern shows now
         hf = hf | {"quantization_config": None}
-        if "text_config" in hf:
+        if hf.get("text_config"):
             hf["text_config"] = hf["text_config"] | {"quantization_config": None}
         kind = text_settings(hf).get("model_type")
         try:

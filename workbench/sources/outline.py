@@ -44,6 +44,7 @@ MIXES = {name: form.kind for name, form in WEIGHT_FORMATS.items()} | {
     "q4_k_m": Type.Q4_K,
     "q5_k_m": Type.Q5_K,
 }
+MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's checkpoints state their quantisation
 HEADER_BYTES = 1 << 24  # more than the largest vocabulary takes
 
 
@@ -103,6 +104,8 @@ def _of_path(path: Path) -> Outline | ConfigFile:
 def _of_repo(name: str, wanted: str) -> Outline | ConfigFile:
     repo = hub.Repo(name)
     if not wanted and not repo.holds_only_gguf:
+        if MODELOPT_FILE in repo.sizes:
+            repo.fetch(MODELOPT_FILE)
         return ConfigFile(name.partition("/")[2], file := repo.fetch("config.json"), read_json(file))
     files = repo.gguf_files(wanted or None)
     if stored := repo.fetched_before(files):
