@@ -14,7 +14,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import lab
-from workbench.sources.loader import DEFAULT_MODEL
+from workbench.sources.loader import DEFAULT_MODEL, DEFAULT_TYPE
 
 STREAMS = 16
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["throughput", "prediction"])
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--type", default="q8_0")
+    parser.add_argument("--type", default=DEFAULT_TYPE)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--url", help="for prediction: a server that is running already")
     parser.add_argument("--rounds", type=int, default=7)

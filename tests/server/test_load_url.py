@@ -50,6 +50,7 @@ FAULTS = {
     "reported an error: out of memory": lambda body: [chunk("a"), event({"error": {"message": "out of memory"}})],
     "no usage": lambda body: [chunk("a", "stop"), b"data: [DONE]\n\n"],
     "far past max_tokens": lambda body: itertools.repeat(chunk("a")),
+    "a line of the stream has more than": lambda body: itertools.repeat(b"data: " * 1000),
 }
 
 
@@ -61,6 +62,16 @@ def test_a_failed_request_counts_as_missed_and_the_others_go_on(cause, capsys):
     (error,) = filter(None, (request.error for request in report.requests))
     assert cause in error and cause in capsys.readouterr().err and "\x1b" not in error
     assert report.attainment(LOOSE) == 0.75 and len(report.times("ttft")) == 3 and figures(report)["failed"] == 1
+
+
+def test_the_timeout_starts_anew_with_each_chunk():
+    def slowly(body):
+        for piece in [*[chunk("a")] * 8, ending(body)]:
+            time.sleep(0.2)
+            yield piece
+
+    with stand_in(after_probes(slowly)) as (url, _):
+        assert len(lab.serve(url, CROWD.first(1), timeout=1.5).answered) == 1
 
 
 def test_arrivals_never_wait_for_answers():

@@ -1,5 +1,6 @@
 """What the server refuses, and that nothing is left behind. Every request goes to the test's own server."""
 
+import contextlib
 import gc
 import json
 import threading
@@ -15,6 +16,7 @@ from tests.support import tokens
 from workbench import lab
 from workbench.cli import main
 from workbench.server import answering
+from workbench.server.grammar_size import written_out_size
 from workbench.server.refusal import MOST_BODY_BYTES
 from workbench.serving.request import Request
 
@@ -64,6 +66,19 @@ def test_a_bad_field_gets_a_400_that_names_it(http, path, fields, named):
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "\\ud800"}'], ids=len)
 def test_a_body_that_is_no_json_object_gets_a_400(http, body):
     assert http(COMPLETIONS, body)[0] == 400
+
+
+def test_an_offer_to_upgrade_is_ignored_and_endless_headers_are_refused(http):
+    assert http(COMPLETIONS, GOOD[COMPLETIONS], Connection="Upgrade", Upgrade="h2c")[0] == 200
+    with contextlib.suppress(ConnectionError):  # the server may close the connection before all is sent
+        assert http.raw("/health", Padding="x" * (1 << 20))[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("regex", "added"), [("(a{30}){40}", 1200), ("(a{30})b{40}", 70), ("(a){30}(b){40}", 70), (r"(\d{1,3}\.){3}", 3)]
+)
+def test_only_nested_repetitions_multiply(regex, added):
+    assert written_out_size(regex) == len(regex) + added
 
 
 def test_other_refusals(http):
@@ -190,6 +205,9 @@ def test_ten_thousand_requests_with_disconnects_and_bad_bodies(chat_model, alone
     "fields",
     [
         {"regex": "a{100000}"},
+        {"regex": "(a{300}){300}"},
+        {"regex": "((a{50}[)]\\)){50}b){50}"},
+        {"json_schema": {"anyOf": [{"type": "string", "pattern": "(a{300}){300}"}]}},
         {"regex": "a{2000}", "n": 64},
         {"json_schema": {"type": "object", "properties": {f"k{i}": {"type": "string"} for i in range(600)}}},
         {"response_format": {"type": "json_object", "regex": "x+"}},

@@ -5,7 +5,6 @@ checked where the library checks them, in `SamplingParams`.
 """
 
 import json
-import re
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from workbench.engine.engine import Engine
 from workbench.engine.sampling_params import LogitsProcessor
 from workbench.errors import WorkbenchError
 from workbench.server import refusal as limits
+from workbench.server.grammar_size import written_out_size
 from workbench.server.refusal import Refusal
 
 # Fields that we lack. These cannot change an answer, so they are ignored.
@@ -176,11 +176,9 @@ class Generating(Body):
             raise Refusal(
                 "A schema or a regex decides where its answer ends. Leave ignore_eos out.", param="ignore_eos"
             )
-        # llguidance writes a{1000} out, in the engine's thread, so a repetition costs as much as that many characters.
-        repeats = sum(int(count[:9]) for own in grammars for count in re.findall(r"\{(\d+)[,}]", own))
-        if (size := self.choices * (sum(map(len, grammars)) + repeats)) > limits.MOST_GRAMMAR_CHARACTERS:
+        if (size := self.choices * sum(map(written_out_size, grammars))) > limits.MOST_GRAMMAR_CHARACTERS:
             raise Refusal(
-                f"The schema or regex has {size:,} characters, counted once for each choice and with its "
+                f"The schema or regex has at least {size:,} characters, counted once for each choice and with its "
                 f"repetitions written out. The limit is {limits.MOST_GRAMMAR_CHARACTERS:,}. Shorten it.",
                 param="response_format" if schemas else "regex",
             )

@@ -54,6 +54,9 @@ def serving_on(listener: socket.socket, engine: Engine, model_name: str, options
         engine_thread = EngineThread(engine, Metrics(model_name), options)
         app = AccessControl(make_app(Service(engine, engine_thread, model_name)), key)
         settings: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        # uvicorn would prefer httptools where it is installed. That parser sets no limit on headers, and it drops the
+        # body of a request that offers an upgrade to HTTP/2, as Java's client does.
+        settings["http"] = "h11"
         server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=GRACE_SECONDS, **settings))
         http_thread = threading.Thread(target=server.run, args=([listener],), name="workbench-http", daemon=True)
         host, port = listener.getsockname()[:2]

@@ -16,6 +16,8 @@ from workbench.errors import WorkbenchError, first_line
 TEXT_KEYS = ("text", "content", "reasoning", "reasoning_content", "tool_calls")  # the first of any of them ends TTFT
 KEY_PART = 6  # a word of a message is hidden if it has so many characters in a row in common with the API key
 SPARE_CHUNKS = 16  # a stream may have twice as many chunks as tokens were asked for, and this many more
+MOST_LINE_BYTES = 1 << 17
+TIMEOUT_PRECISION = 0.01  # a timer is renewed only when this share of it has passed, because renewing takes CPU time
 
 
 class Failure(Exception):
@@ -38,9 +40,25 @@ class Stream:
 
     chunks: list[tuple[float, bool]] = field(default_factory=list)  # for each with a choice: (second, has text)
     usage: tuple[int, int, int] | None = None  # the prompt's tokens, those of them that were cached, the answer's
-    has_ended: bool = False
+    has_ended: bool = False  # whether the server has said that the answer is whole
+    is_done: bool = False  # whether there is nothing more to read
+    unfinished_line: bytes = b""
 
-    def add(self, event: Any, second: float) -> None:
+    def read(self, received: bytes, second: float) -> None:
+        """Take the bytes that came at this second. No bytes mean that the body has ended."""
+        self.is_done = not received
+        *lines, self.unfinished_line = (self.unfinished_line + (received or b"\n")).split(b"\n")
+        if len(self.unfinished_line) > MOST_LINE_BYTES:
+            raise Failure(f"a line of the stream has more than {MOST_LINE_BYTES:,} bytes")
+        for line in filter(None, lines):
+            name, _, data = line.decode().strip().partition(":")
+            if data.strip() == "[DONE]":
+                self.has_ended = self.is_done = True
+                return
+            if name in ("data", "error") and data:
+                self._add(json.loads(data) if name == "data" else {"error": json.loads(data)}, second)
+
+    def _add(self, event: Any, second: float) -> None:
         if error := event.get("error"):
             raise Failure(f"the stream reported an error: {_message(error)}")
         if usage := event.get("usage"):
@@ -48,7 +66,7 @@ class Stream:
             self.usage = (int(usage["prompt_tokens"]), int(cached), int(usage["completion_tokens"]))
         for choice in event.get("choices") or ():
             content = choice.get("delta") or choice
-            self.chunks.append((second, any(content.get(key) for key in TEXT_KEYS)))
+            self.chunks.append((second, any(map(content.get, TEXT_KEYS))))
             self.has_ended |= bool(choice.get("finish_reason"))
 
 
@@ -128,19 +146,15 @@ class Client:
                 self._session.post(self._url + route, json=body, allow_redirects=False) as response,
             ):
                 await _check_status(response)
-                async for line in response.content:
-                    name, _, data = line.strip().partition(b":")
-                    if data.strip() == b"[DONE]":
-                        stream.has_ended = True
-                        break
-                    if name in (b"data", b"error") and data:
-                        event = json.loads(data)
-                        count = len(stream.chunks)
-                        stream.add(event if name == b"data" else {"error": event}, clock())
-                        if len(stream.chunks) > 2 * tokens + SPARE_CHUNKS:
-                            raise Failure("the answer ran far past max_tokens, so the client cut it off")
-                        if len(stream.chunks) > count:
-                            timeout.reschedule(asyncio.get_running_loop().time() + self._timeout)
+                renewed = clock()
+                while not stream.is_done:
+                    count = len(stream.chunks)
+                    stream.read(await response.content.readany(), now := clock())
+                    if len(stream.chunks) > 2 * tokens + SPARE_CHUNKS:
+                        raise Failure("the answer ran far past max_tokens, so the client cut it off")
+                    if len(stream.chunks) > count and now - renewed > TIMEOUT_PRECISION * self._timeout:
+                        timeout.reschedule(asyncio.get_running_loop().time() + self._timeout)
+                        renewed = now
         except Failure:
             raise
         except Exception as error:  # a stranger's server can send anything, and only this request may fail
