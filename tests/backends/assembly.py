@@ -42,17 +42,17 @@ def densest(function, *arguments):
 
 
 f32, f16, bytes_ = array("f4"), array("u2"), array("i1")
-place = ((f32, 0, f32, f32, 0.0), 0, 0, 0, 0)
+place = ((f32, 0, f32, f32, 0.0), (0, 0, 0, 0), (0, 1))
 
 
 def quantised(name):
     weights = WEIGHT_FORMATS[name]
     x = (bytes_ if quants.Arithmetic.of(weights).inputs == 4 else array("i2"), f32, array("i4"), f32)
-    return densest(tiles.quantised_tile(weights, *target.integer_tile), (bytes_, f16, bytes_), x, *place)
+    return densest(tiles.quantised_tile(weights, *target.integer_tile), (bytes_, f16, bytes_), bytes_, x, *place)
 
 
 counts = {
-    "float": densest(tiles.float_tile(WEIGHT_FORMATS["f16"], *target.float_tile), (f16, f16, bytes_), f32, *place),
+    "float": densest(tiles.float_tile(WEIGHT_FORMATS["f16"], *target.float_tile), (f16, f16, bytes_), bytes_, f32, *place),
     "q8_0": quantised("q8_0"),
     "q4_k": quantised("q4_k"),
     "attention": densest(attention.tall_product, f32, 0, 0, f32, 0, 0, f32, True),

@@ -248,11 +248,11 @@ class NumbaOperations(Operations):
             values = part.arrays[0]
             touched = min(part.experts, rows)  # at most
             each = (rows // touched, len(values) // part.experts, values.nbytes // part.experts)
-            cut = matmul.cut(part.format, *each, self._most_threads, touched)
+            edges = matmul.cut(part.format, *each, self._most_threads, touched)
             kernel = matmul.matmul_kernel(part.format.kind)
             spare = self.buffers.unpacked(matmul.tall_tile(part.format)[1], part.inputs * LANES)
             output = (out.padded, column, part.bias, *added)
-            self._queue(kernel, len(bands) * cut.parts, part.arrays, prepared, output, bands, tuple(cut), spare)
+            self._queue(kernel, len(bands) * (len(edges) - 1), part.arrays, prepared, output, bands, edges, spare)
             column += part.outputs
         return out
 

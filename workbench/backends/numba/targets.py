@@ -66,6 +66,7 @@ _AVX512 = replace(
     needs=_AVX512BW.needs | {"avx512vnni"},
     products=4,
     q8_offset=128,
+    integer_tile=(6, 2),
     dot_bytes="llvm.x86.avx512.vpdpbusd.512",
 )
 _NEON = Target(

@@ -22,8 +22,12 @@ one scale for each block of weights. For one row and one lane, `quantised_tile` 
 Outside the K-quants, a block is one group, and has no sub-scales. The two sums over x are the same for every output,
 so `quantise_rows` has worked them out already.
 
-A tile's panels lie `gap` apart. Past `last`, the last panel is computed again and discarded. With `panels_ahead` or
-`ahead` (in bytes), it asks memory early for the weights that come so much later.
+A tile's `place` is (row, panel, gap, last). Its panels lie `gap` apart. Past `last`, the last panel is computed again
+and discarded.
+
+A tile also asks memory early for the weights that come `panels_ahead` panels, or `ahead` bytes, later. When several
+tiles of rows use the same panels, they take turns at asking, so that memory is busy all the time and not only during
+the first tile. A tile's `turn` is (its number among those tiles, their count).
 """
 
 from typing import Any
@@ -80,7 +84,9 @@ def float_tile(weights: Format, height: int, width: int, panels_ahead: int = 0, 
     size = height * width
     values_ahead = ahead // weights.block_bytes
 
-    def tile(matrix: Any, x: Any, output: Any, row: int, panel: int, gap: int, last: int) -> None:
+    def tile(matrix: Any, _spare: Any, x: Any, output: Any, place: Any, turn: Any) -> None:
+        row, panel, gap, last = place
+        next_turn, turns = turn
         values = matrix[0]
         sums = registers(size, splat(0.0))
         w = registers(width, splat(0.0))
@@ -90,8 +96,10 @@ def float_tile(weights: Format, height: int, width: int, panels_ahead: int = 0, 
         for i in range(values.shape[1] // LANES):
             for p in range(width):
                 w[p] = load(values, min(panel + p * gap, last), i * LANES)
-                if panels_ahead or ahead:
+            if ahead or i == next_turn:
+                for p in range(width):
                     prefetch(values, panel + p * gap + panels_ahead, i * LANES + values_ahead)
+                next_turn += turns
             for r in range(height):
                 activation = broadcast(x, row + r, i)
                 for p in range(width):
@@ -158,7 +166,7 @@ def prefetcher(weights: Format, width: int, panels_ahead: int, ahead: int) -> An
     groups_ahead = ahead // group_bytes
 
     def ask(matrix: Any, panel: int, gap: int, group: int) -> None:
-        for p in range(width if panels_ahead or ahead else 0):
+        for p in range(width):
             later = panel + p * gap + panels_ahead
             for line in range(0, group_bytes, CACHE_LINE):
                 prefetch(matrix[0], later, group * group_bytes + line + ahead)
@@ -172,7 +180,7 @@ def prefetcher(weights: Format, width: int, panels_ahead: int, ahead: int) -> An
 def quantised_tile(
     weights: Format, height: int, width: int, panels_ahead: int = 0, ahead: int = 0, unpacked: bool = False
 ) -> Any:
-    """For every quantised format. With `unpacked`, the matrix's first array holds only this tile's panels, unpacked."""
+    """For every quantised format. With `unpacked`, it reads its integers from `spare`, where `unpacker` has put them."""
     size = height * width
     groups = weights.block // weights.group  # in a block
     has_minimum = weights.has_minimum
@@ -182,10 +190,13 @@ def quantised_tile(
     read_sub_scale = sub_scale_reader(weights)
     ask_ahead = prefetcher(weights, width, panels_ahead, ahead)
 
-    def tile(matrix: Any, x: Any, output: Any, row: int, panel: int, gap: int, last: int) -> None:
-        quants, scales, sub_scales = matrix
+    def tile(matrix: Any, spare: Any, x: Any, output: Any, place: Any, turn: Any) -> None:
+        row, panel, gap, last = place
+        next_turn, turns = turn
+        _, scales, sub_scales = matrix
+        quants = spare if unpacked else matrix[0]
         x_quants, x_scales, x_offsets, x_sums = x  # the offsets are −zero × Σ x
-        place = (row, 0, 1, width - 1) if unpacked else (row, panel, gap, last)
+        place = (row, 0, 1, width - 1) if unpacked else place
         sums = registers(size, splat(0.0))
         of_block = registers(size, splat(0.0))
         exact = registers(size, splat(0))
@@ -197,7 +208,9 @@ def quantised_tile(
                 of_block[at] = splat(0.0)
             for member in range(groups):
                 group = block * groups + member
-                ask_ahead(matrix, panel, gap, group)
+                if ahead or group == next_turn:
+                    ask_ahead(matrix, panel, gap, group)
+                    next_turn += turns
 
                 # The integers: Σ q × x − zero × Σ x.
                 for r in range(height):
