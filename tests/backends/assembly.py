@@ -52,7 +52,9 @@ def quantised(name):
 
 
 counts = {
-    "float": densest(tiles.float_tile(WEIGHT_FORMATS["f16"], *target.float_tile), (f16, f16, bytes_), bytes_, f32, *place),
+    "float": densest(
+        tiles.float_tile(WEIGHT_FORMATS["f16"], *target.float_tile), (f16, f16, bytes_), bytes_, f32, *place
+    ),
     "q8_0": quantised("q8_0"),
     "q4_k": quantised("q4_k"),
     "attention": densest(attention.tall_product, f32, 0, 0, f32, 0, 0, f32, True),

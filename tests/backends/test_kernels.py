@@ -138,9 +138,13 @@ def test_attention_over_an_8_bit_cache(heads, kv_heads, size):
     own = ops.from_numpy(qkv.reshape(rows, -1))
     ops.store_kv(0, own)
     k, v = ops.read_kv(0, batch_of(np.arange(rows), rows).views[0].written)
-    np.testing.assert_allclose(
-        ops.to_numpy(ops.attend(0, own)), brute_force(qkv[:, :heads].astype(float), k, v), atol=1e-5
-    )
+    exact = brute_force(qkv[:, :heads].astype(float), k, v)
+    cost_of_the_cache = np.abs(exact - brute_force(*np.split(qkv.astype(float), [heads, heads + kv_heads], axis=1)))
+    assert np.abs(ops.to_numpy(ops.attend(0, own)) - exact).max() < cost_of_the_cache.max() / 100  # 16-bit queries
+
+    qkv[:, :heads] = decode(*encode(qkv[:, :heads], "q8_0"))  # rounding to 16 bits leaves these as they are
+    attended = ops.to_numpy(ops.attend(0, ops.from_numpy(qkv.reshape(rows, -1))))
+    np.testing.assert_allclose(attended, brute_force(qkv[:, :heads].astype(float), k, v), atol=1e-5)
     cached = np.concatenate([k, v], axis=1)
     assert np.abs(cached - qkv[:, heads:]).max() < 0.04
     assert np.mean(np.abs(cached - decode(*encode(qkv[:, heads:], "q8_0"))) < 1e-5) > 0.99  # a tie may round either way

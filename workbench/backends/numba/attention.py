@@ -10,7 +10,7 @@ query's result does not depend on the threads, on the other rows of its step, or
 import math
 from typing import Any
 
-from workbench.backends.numba import few_queries
+from workbench.backends.numba import few_queries, integer_scores
 from workbench.backends.numba.attention_plan import KEYS, SEGMENT
 from workbench.backends.numba.few_queries import HIGHEST, MIXED, SHRINK, TOTAL
 from workbench.backends.numba.kv_kernels import gather_keys, gather_values
@@ -21,6 +21,7 @@ from workbench.backends.numba.simd import (
     broadcast,
     fma,
     if_less,
+    item_bytes,
     lane_numbers,
     load,
     max_of_lanes,
@@ -156,6 +157,7 @@ def attend(
     value_tile = scratch[2][thread]  # (KEYS, size)
     scores = scratch[3][thread]  # (queries, KEYS)
     segment = scratch[4][thread]  # (queries, MIXED + size)
+    rounded = (scratch[5][thread], scratch[6][thread])  # the queries as integers, and their scales
     part, head = divmod(piece, kv_heads)
     first_row, rows, slot, start, stop, edge = parts[part]  # segments begin at `edge` + multiples of SEGMENT
     count = rows * group
@@ -169,12 +171,17 @@ def attend(
         clear(segment, query, size)
         clear(results, query, size)
 
+    is_8_bit = item_bytes(keys[0]) == 1
+    if is_8_bit:
+        integer_scores.round_queries(queries, count, size, rounded)
     are_few = few_queries.suits(count, keys, size)
-    if are_few:
-        few_queries.ask_for_keys(keys, head, size, visible[start : min(start + KEYS, stop)])
+    if are_few:  # `mix` asks for each later tile of keys, but nobody has asked for the first
+        few_queries.ask_for_cells(keys, head, size, visible[start : min(start + KEYS, stop)])
     for tile in range(start, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
-        if are_few:
+        if is_8_bit:
+            integer_scores.score(rounded, count, keys, values, head, size, cells, scores)
+        elif are_few:
             few_queries.score(count, (queries, keys, values, head, size, cells, scores))
         else:
             gather_keys(keys, values, head, size, cells, key_tile)

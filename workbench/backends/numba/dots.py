@@ -22,14 +22,14 @@ def call_llvm(b: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
-def _plain_dot(b: Any, weights: Any, x: Any, bits: int, signed: bool) -> Any:
-    """In each element, the sum of the products of its fields of so many bits. Those of x are always signed."""
+def _plain_dot(b: Any, weights: Any, x: Any, signed: bool) -> Any:
+    """In each element, the sum of the products of its bytes. Those of x are always signed."""
     kind = weights.type
     width = kind.element.width
     total = kind(0)
-    for to_top in range(0, width, bits):
-        w_field = (b.ashr if signed else b.lshr)(b.shl(weights, kind(to_top)), kind(width - bits))
-        x_field = b.ashr(b.shl(x, kind(to_top)), kind(width - bits))
+    for to_top in range(0, width, 8):
+        w_field = (b.ashr if signed else b.lshr)(b.shl(weights, kind(to_top)), kind(width - 8))
+        x_field = b.ashr(b.shl(x, kind(to_top)), kind(width - 8))
         total = b.add(total, b.mul(w_field, x_field))
     return total
 
@@ -37,7 +37,7 @@ def _plain_dot(b: Any, weights: Any, x: Any, bits: int, signed: bool) -> Any:
 def dot_bytes(b: Any, target: Target, weights: Any, x: Any, total: Any) -> Any:
     """Four products of bytes. The weights are unsigned on a target with a `q8_offset`."""
     if not target.dot_bytes:
-        return b.add(total, _plain_dot(b, weights, x, 8, signed=not target.q8_offset))
+        return b.add(total, _plain_dot(b, weights, x, signed=not target.q8_offset))
     bits = 32 if "x86" in target.dot_bytes and binding.llvm_version_info[0] < 22 else 8  # how LLVM declares it
     return call_llvm(b, target.dot_bytes, total.type, total, _seen_as(b, weights, bits), _seen_as(b, x, bits))
 
@@ -45,7 +45,11 @@ def dot_bytes(b: Any, target: Target, weights: Any, x: Any, total: Any) -> Any:
 def dot_words(b: Any, target: Target, weights: Any, x: Any, total: Any) -> Any:
     """Two products of signed 16-bit words."""
     if not target.dot_words:
-        return b.add(total, _plain_dot(b, weights, x, 16, signed=True))
+        wide = ir.VectorType(total.type.element, 2 * total.type.count)
+        products = b.mul(b.sext(_seen_as(b, weights, 16), wide), b.sext(_seen_as(b, x, 16), wide))
+        places = list(range(wide.count))
+        even, odd = (b.shuffle_vector(products, products, total.type(places[first::2])) for first in (0, 1))
+        return b.add(total, b.add(even, odd))  # LLVM knows this pattern, and finds the CPU's widening multiplication
     return b.add(total, call_llvm(b, target.dot_words, total.type, _seen_as(b, weights, 16), _seen_as(b, x, 16)))
 
 
@@ -55,7 +59,7 @@ def dot_bytes_in_halves(b: Any, target: Target, weights: Any, x: Any, total: Any
     if target.dot_bytes_in_halves:
         pairs = call_llvm(b, target.dot_bytes_in_halves, halves.type, _seen_as(b, weights, 8), _seen_as(b, x, 8))
     else:
-        pairs = _plain_dot(b, _seen_as(b, weights, 16), _seen_as(b, x, 16), 8, signed=False)
+        pairs = _plain_dot(b, _seen_as(b, weights, 16), _seen_as(b, x, 16), signed=False)
     # This sum never saturates. But LLVM would regroup plain additions, and run out of registers.
     return _seen_as(b, call_llvm(b, f"llvm.sadd.sat.v{halves.type.count}i16", halves.type, halves, pairs), 32)
 

@@ -8,7 +8,7 @@ at once. They add the same terms in the same order as `attention.product_tile`, 
 from typing import Any
 
 from workbench.backends.numba.buffers import CACHE_LINE
-from workbench.backends.numba.kv_kernels import read_vector, scale_index
+from workbench.backends.numba.kv_kernels import read_vector
 from workbench.backends.numba.simd import (
     LANES,
     broadcast,
@@ -25,7 +25,6 @@ from workbench.backends.numba.simd import (
     unrolled,
 )
 from workbench.jit import helper, inlined, named
-from workbench.model.tensors import Q8_BLOCK
 
 MOST_QUERIES = 4
 WIDTH = 4  # vectors of a head's values that are mixed at once
@@ -55,27 +54,25 @@ def ask_for(numbers: Any, head: int, size: int, cells: Any, j: int, start: int, 
         prefetch(numbers, head, at + i)
 
 
-@helper
-def ask_for_keys(keys: Any, head: int, size: int, cells: Any) -> None:
-    """`mix` asks for each later tile of keys, but nobody has asked for a part's first one."""
-    for cell in cells:
-        for i in range(0, size, CACHE_LINE // item_bytes(keys[0])):
-            prefetch(keys[0], head, cell * size + i)
+@inlined
+def ask_for_cells(cache: Any, head: int, size: int, cells: Any) -> None:
+    """Ask memory for the whole keys, or the whole values, of these cells."""
+    for j in range(len(cells)):
+        for i in range(0, size, CACHE_LINE // item_bytes(cache[0])):
+            prefetch(cache[0], head, cells[j] * size + i)
 
 
 def scorer(height: int) -> Any:
     """`score(...)` multiplies `height` queries by the keys in `cells`.
 
     A vector's lanes must be different keys. So the keys are transposed, but as 32-bit words and before they are
-    converted: for float16 that takes half the shuffles, and for int8 a quarter.
+    converted: for float16 that takes half the shuffles. The keys of an 8-bit cache go to `integer_scores.py` instead.
     """
 
-    def add_word(word: int, queries: Any, numbers: Any, square: Any, scales: Any, start: int, sums: Any) -> None:
+    def add_word(word: int, queries: Any, numbers: Any, square: Any, start: int, sums: Any) -> None:
         per_word = 4 // item_bytes(numbers)
         for which in range(per_word):
             key = part_of_words(numbers, square[word], which)
-            if per_word == 4:
-                key = key * scales[4 * word // Q8_BLOCK]
             for r in range(height):
                 sums[r] = fma(key, broadcast(queries, r, start + word * per_word + which), sums[r])
 
@@ -86,24 +83,16 @@ def scorer(height: int) -> Any:
         in_vector = 4 * LANES // item_bytes(numbers)
         sums = registers(height, splat(0.0))
         square = registers(LANES, splat(0))
-        scales = registers(2, splat(0.0))
         for j in range(0, len(cells), LANES):
             for r in range(height):
                 sums[r] = splat(0.0)
             own = cells[j : j + LANES]
             for start in range(0, size, in_vector):
-                if item_bytes(numbers) == 1:
-                    for lane in range(LANES):
-                        at = scale_index(own[min(lane, len(own) - 1)], size, start)
-                        square[lane] = load_bytes(keys[1], head, at)
-                    transpose(square)
-                    for which in range(2):
-                        scales[which] = part_of_words(keys[1], square[0], which)
                 for lane in range(LANES):
                     square[lane] = load_bytes(numbers, head, own[min(lane, len(own) - 1)] * size + start)
                     ask_for(values[0], head, size, own, lane, start, in_vector)  # `mix` needs them next
                 transpose(square)
-                add_words(0, queries, numbers, square, scales, start, sums)
+                add_words(0, queries, numbers, square, start, sums)
             for r in range(height):
                 store(scores, r, j, sums[r])
 

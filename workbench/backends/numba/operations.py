@@ -51,7 +51,7 @@ class GroupInputs(NamedTuple):
     visible_spans_parts: tuple[NDArray[Any], ...]
 
 
-def _attention_scratch(group: Group, threads: int) -> tuple[Floats, ...]:
+def _attention_scratch(group: Group, threads: int) -> tuple[NDArray[Any], ...]:
     size = group.head_size
     queries = most_block_rows(group) * (group.heads // group.kv_heads) + 1  # the last pair may be half empty
     shapes = [
@@ -61,7 +61,9 @@ def _attention_scratch(group: Group, threads: int) -> tuple[Floats, ...]:
         (queries, KEYS),  # a tile of scores
         (queries, attention.MIXED + size),  # the segment's partial results
     ]
-    return tuple(aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes)
+    floats = [aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes]
+    rounded = [aligned_zeros((threads, queries, padded(size, dtype)), dtype) for dtype in (np.int16, np.float32)]
+    return (*floats, *rounded)
 
 
 class NumbaOperations(Operations):

@@ -26,7 +26,8 @@ MOST_CHILDREN = 4  # each takes some 400 MB
 # The modules that hold a target's numbers, each after those that it imports.
 KERNEL_MODULES = (
     *("simd", "tasks", "rowwise", "packing", "quants", "tiles", "matmul", "experts", "heads", "kv_kernels"),
-    *("few_queries", "attention", "elementwise", "recurrent", "sparse", "operations", "layer_operations", "probes"),
+    *("few_queries", "integer_scores", "attention", "elementwise", "recurrent", "sparse", "operations"),
+    *("layer_operations", "probes"),
 )
 
 chosen: Target | None = None

@@ -141,14 +141,11 @@ def load_bytes_as_words(_: Any, array: Any, row: Any, column: Any) -> Any:
 
 @intrinsic
 def part_of_words(_: Any, array: Any, words: Any, which: Any) -> Any:
-    """Each lane holds 32 bits from `array`: 1, 2 or 4 of its values. Return value number `which`, as a float."""
+    """Each lane holds 32 bits from `array`: one or two of its floats. Return value number `which`, as a float."""
 
     def emit(builder: Any, _array: Any, words: Any, which: Any) -> Any:
         if array.dtype == types.float32:
             return builder.bitcast(words, floats.llvm)
-        if array.dtype == types.int8:
-            to_top = _splat(builder, builder.sub(I32(24), builder.shl(builder.trunc(which, I32), I32(3))))
-            return builder.sitofp(builder.ashr(builder.shl(words, to_top), ints.llvm(24)), floats.llvm)
         halves = builder.bitcast(words, ir.VectorType(I16, 2 * LANES))
         even, odd = (_pick(builder, halves, halves, range(first, 2 * LANES, 2)) for first in (0, 1))
         return float16.widen(

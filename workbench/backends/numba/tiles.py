@@ -180,7 +180,7 @@ def prefetcher(weights: Format, width: int, panels_ahead: int, ahead: int) -> An
 def quantised_tile(
     weights: Format, height: int, width: int, panels_ahead: int = 0, ahead: int = 0, unpacked: bool = False
 ) -> Any:
-    """For every quantised format. With `unpacked`, it reads its integers from `spare`, where `unpacker` has put them."""
+    """For every quantised format. With `unpacked`, it reads the integers that `unpacker` has put in `spare`."""
     size = height * width
     groups = weights.block // weights.group  # in a block
     has_minimum = weights.has_minimum
