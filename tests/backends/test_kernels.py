@@ -130,7 +130,7 @@ def brute_force(q, k, v):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), v).reshape(len(q), -1)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), SHAPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [*SHAPES, (2, 1, 1056)])  # its scales fill more than a vector
 def test_attention_over_an_8_bit_cache(heads, kv_heads, size):
     rows = 150
     ops = operations(rows, heads=heads, kv_heads=kv_heads, head_size=size, kv_type="q8_0")
