@@ -56,9 +56,9 @@ class Stream:
                 self.has_ended = self.is_done = True
                 return
             if name in ("data", "error") and data:
-                self._add(json.loads(data) if name == "data" else {"error": json.loads(data)}, second)
+                self.add(json.loads(data) if name == "data" else {"error": json.loads(data)}, second)
 
-    def _add(self, event: Any, second: float) -> None:
+    def add(self, event: Any, second: float) -> None:
         if error := event.get("error"):
             raise Failure(f"the stream reported an error: {_message(error)}")
         if usage := event.get("usage"):
