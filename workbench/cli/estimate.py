@@ -13,6 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.model.formats import DEFAULT_KV_TYPE, KV_FORMATS
 from workbench.sources.outline import ALL_SHAPES, MIXES
 
+ALL_KV_TYPES = tuple(dict.fromkeys([*KV_FORMATS, *SERVER_KV_TYPES]))  # the engine's, and those only an estimate knows
 FIGURES = {"memory": "memory_gb", "bandwidth": "bandwidth_gb_s", "tflops": "tflops"}  # flag -> field of a Device
 
 
@@ -94,7 +95,7 @@ def add_commands(command: AddCommand) -> None:
     add(
         "--kv-type",
         type=str.lower,
-        choices=dict.fromkeys([*KV_FORMATS, *SERVER_KV_TYPES]),
+        choices=ALL_KV_TYPES,
         default=DEFAULT_KV_TYPE,
         help="default: %(default)s",
     )

@@ -4,10 +4,8 @@ import argparse
 from pathlib import Path
 
 from workbench.backends.factory import BACKENDS
-from workbench.cli.estimate import add_deployment, add_figures
+from workbench.cli.estimate import ALL_KV_TYPES, add_deployment, add_figures
 from workbench.cli.options import MODEL_HELP, AddCommand
-from workbench.cost.estimate import SERVER_KV_TYPES
-from workbench.model.formats import KV_FORMATS
 from workbench.serving.policies import POLICIES
 from workbench.traffic.trace_files import TIME_UNITS
 
@@ -70,8 +68,7 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     )
     add("-m", "--model", help=f"{MODEL_HELP}; with --url, the server's name for it")
     add("--type", type=str.lower, metavar="TYPE", help="weight type (default: a GGUF file's own, otherwise f16)")
-    kv_types = dict.fromkeys([*KV_FORMATS, *SERVER_KV_TYPES])
-    add("--kv-type", type=str.lower, choices=kv_types, help="the KV cache's type (default: the backend's own)")
+    add("--kv-type", type=str.lower, choices=ALL_KV_TYPES, help="the KV cache's type (default: the backend's own)")
     add("--backend", choices=BACKENDS, default="numba")
     add("--device", default="auto", metavar="D", help="for torch: auto, cpu, cuda or cuda:N (default: auto)")
     add("-t", "--threads", type=int, help="default: one per core")

@@ -77,6 +77,16 @@ class Link:
                 self.actor.stop().result(self._timeout)
 
 
+def connect(address: str | None, **options: Any) -> Any:
+    """Return a Dask client of the scheduler at `address`. It does not become Dask's default client."""
+    import distributed  # slow to import
+
+    try:
+        return distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False, **options)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
+
+
 def _client(stack: ExitStack, address: str | None, count: int) -> Any:
     import dask
     import distributed  # slow to import
@@ -94,12 +104,7 @@ def _client(stack: ExitStack, address: str | None, count: int) -> Any:
             silence_logs=logging.CRITICAL,
         )
         address = stack.enter_context(local).scheduler_address
-    try:
-        return stack.enter_context(
-            distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False, direct_to_workers=is_local)
-        )
-    except (OSError, ValueError) as error:
-        raise WorkbenchError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
+    return stack.enter_context(connect(address, direct_to_workers=is_local))
 
 
 def start_workers(stack: ExitStack, address: str | None, count: int, timeout: float, *arguments: Any) -> list[Link]:

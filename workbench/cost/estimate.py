@@ -10,7 +10,7 @@ from workbench.cost.devices import Device, device_named, efficiency
 from workbench.cost.estimate_report import LAYER_TABLE, LLAMA_CPP, Estimate
 from workbench.cost.precisions import PRECISIONS
 from workbench.cost.published_errors import llama_cpp_errors, server_errors
-from workbench.cost.request_times import RequestTimes
+from workbench.cost.request_times import request_times
 from workbench.cost.step_model import StepModel
 from workbench.cost.subject import Subject, subject
 from workbench.cost.tensor_parallel import (
@@ -123,7 +123,7 @@ def _in_server(
     )
     kv_type = one_of(f"With {SERVERS[engine]}, kv_type", kv_type, SERVER_KV_TYPES).replace("bf16", "f16")
     whole, shard = (Shard.of(found.blueprint, quantisation, count) for count in (1, devices))
-    alone, steps = (own.steps("", device, engine, kv_type, server_efficiency()) for own in (whole, shard))
+    alone, steps = (own.steps(device, engine, kv_type, server_efficiency()) for own in (whole, shard))
     cache_bytes, own_cache_bytes = (int(own.kv_bytes([context])[0]) for own in (alone, steps))
     return Loaded(
         quantisation.name,
@@ -203,7 +203,7 @@ def estimate(
         cells=spare // loaded.shards // loaded.steps.cell_bytes,
     )
     depth = prompt + answer_tokens // 2 if answer_tokens else context - 1
-    times = RequestTimes.of(steps, concurrency, prompt, depth, answer_tokens)
+    times = request_times(steps, concurrency, prompt, depth, answer_tokens)
     return Estimate(
         model=found.name,
         weight_type=loaded.weight_type,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from workbench.cost.devices import Device
 from workbench.cost.published_errors import Error
+from workbench.cost.request_times import RequestTimes
 from workbench.cost.step_model import Parts, StepModel
 from workbench.cost.tensor_parallel import SERVERS, BlueprintSteps
 from workbench.model.config import Config
@@ -33,7 +34,7 @@ def _size_text(count: float) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Estimate:
+class Estimate(RequestTimes):
     """Sizes are in bytes, of all devices together, and times are in seconds. The times hold only if it `fits`."""
 
     model: str
@@ -46,8 +47,6 @@ class Estimate:
     cache_bytes: int
     working_bytes: int
     room: int  # for so many such requests
-    prefill: Parts  # of one prompt
-    decode: Parts  # of one step
     steps: StepModel
     errors: dict[str, Error]
     parameters: int
@@ -55,7 +54,6 @@ class Estimate:
     engine: str
     devices: int
     answer_tokens: int | None
-    interruptions: float  # the seconds that other requests' prompts add to each token
     copied_bytes: int = 0  # further copies of the weights and the cache that tensor parallelism cannot split
     state_bytes: int = 0  # of a hybrid: one recurrent state for each request
     table_bytes: int = 0  # the part of `weight_bytes` that is Gemma 4's or qwen4exp's large table of embeddings
@@ -68,14 +66,6 @@ class Estimate:
     @property
     def fits(self) -> bool:
         return self.memory_bytes <= self.usable_bytes
-
-    @property
-    def ttft(self) -> float:
-        return sum(self.prefill)
-
-    @property
-    def tpot(self) -> float:
-        return sum(self.decode) + self.interruptions
 
     @property
     def limits(self) -> dict[str, str]:

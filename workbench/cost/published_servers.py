@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.cost.devices import devices, table
 from workbench.cost.fitting import fit
-from workbench.cost.request_times import RequestTimes
+from workbench.cost.request_times import RequestTimes, request_times
 from workbench.cost.subject import subject
 from workbench.cost.tensor_parallel import USABLE_MEMORY, ServerEfficiency, Shard
 
@@ -41,8 +41,8 @@ class Run(NamedTuple):
         concurrency, prompt, answer = (
             int(self.line[name]) for name in ("concurrency", "prompt_tokens", "answer_tokens")
         )
-        steps = self.shard.steps("", devices()[self.line["device"]], self.line["engine"], "f16", efficiency)
-        return RequestTimes.of(steps, concurrency, prompt, prompt + answer // 2, answer)
+        steps = self.shard.steps(devices()[self.line["device"]], self.line["engine"], "f16", efficiency)
+        return request_times(steps, concurrency, prompt, prompt + answer // 2, answer)
 
 
 def published_runs() -> list[Run]:

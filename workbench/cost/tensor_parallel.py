@@ -104,7 +104,7 @@ class Shard(NamedTuple):
         matrices = sum(len(shape) > 1 for shape in own.shapes.values())
         return cls(own, devices, quantisation, own.cost(per_weight), own.nbytes(per_weight), matrices)
 
-    def steps(self, name: str, device: Device, engine: str, kv_type: str, fitted: ServerEfficiency) -> BlueprintSteps:
+    def steps(self, device: Device, engine: str, kv_type: str, fitted: ServerEfficiency) -> BlueprintSteps:
         model = self.blueprint
         bandwidth = GIGA * device.bandwidth_gb_s
         flop_rate = 1000 * GIGA * device.tflops / fitted.arithmetic_slowdown
@@ -126,7 +126,7 @@ class Shard(NamedTuple):
         all_reduces = ALL_REDUCES * model.layers
         sent_bytes = all_reduces * row_bytes * 2 * (self.devices - 1) / self.devices  # by each device, in a ring
         return BlueprintSteps(
-            name,
+            "",
             model,
             self.cost,
             kv_type,

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from workbench.cluster.actors import connect
 from workbench.errors import WorkbenchError
 from workbench.files import announce, write_text
 from workbench.run.lesson_runs import run_lesson
@@ -50,20 +51,11 @@ def _run_on_worker(point: Point, timeout: float) -> PointResult:
     return run_point(point, timeout, env=environment)
 
 
-def _connect(address: str) -> Any:
-    import distributed  # slow to import
-
-    try:
-        return distributed.Client(address, timeout=15, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise WorkbenchError(f"Cannot reach a Dask scheduler at {address}: {error}. Check the address.") from error
-
-
 def run_on_dask(points: Sequence[Point], timeout: float, address: str) -> Iterator[tuple[Point, PointResult]]:
     """No more points are out than there are workers. If a worker dies, Dask gives its point to another."""
     waiting = list(points)
     out: dict[Any, Point] = {}  # by future
-    with _connect(address) as client:
+    with connect(address) as client:
         from distributed import as_completed
 
         if not client.nthreads():
