@@ -65,7 +65,7 @@ class ClusterRequest(Timed):
 
 
 class _Attempt:
-    """A request on its way through one or two workers. Their news can overtake each other."""
+    """A request on its way through one or two workers. The decode worker's tokens may arrive before the first one."""
 
     def __init__(self, request: ClusterRequest, prefill: int, decode: int) -> None:
         self.request = request

@@ -37,7 +37,7 @@ def _head_bytes(kv_type: str, size: int) -> int:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Its sizes have the names that they have in a `Config`, so that the cost model can take either."""
+    """A blueprint names its sizes as a `Config` does, so that the cost model can take either."""
 
     layers: int
     width: int

@@ -121,7 +121,7 @@ def _disaggregated(
         return None
 
     def decode_replica(own: Workload) -> Report:
-        """With its share of the prefill replicas. For a crowd, those must not be the limit."""
+        """Simulate one decode replica with its share of the prefill replicas. A crowd gets enough never to wait."""
         feeders = CROWD if own.rate == math.inf else math.ceil(prefill * own.rate / workload.rate - 1e-9)
         return simulate(replica, own, machines=feeders + 1, decode_machines=1, link=link, **options)
 
@@ -163,7 +163,8 @@ def fewest_devices(
         estimates[split] = replica = estimate(found, device, weight_type, devices=split, concurrency=busy, **settings)
         if replicas := _fewest_replicas(partial(simulate, replica, **options), workload, targets):
             layouts.append(Layout(split, replicas))
-        if engine != LLAMA_CPP and replicas != 1 and workload.asked > 1:  # two replicas cannot be fewer than one
+        # A disaggregated layout has at least two replicas, so it cannot beat a single colocated one.
+        if engine != LLAMA_CPP and replicas != 1 and workload.asked > 1:
             layouts += filter(None, [_disaggregated(replica, workload, targets, link, options)])
     if not estimates:
         raise WorkbenchError(

@@ -166,10 +166,11 @@ def estimate(
     devices: int = 1,
     engine: str = LLAMA_CPP,
 ) -> Estimate:
-    """For `concurrency` requests that hold `context` tokens each. A prompt is as long, or `prompt_tokens`.
+    """Estimate the memory, TTFT and TPOT of a server that runs `concurrency` requests of `context` tokens each.
 
-    TPOT is a step of all of them. TTFT is one prompt's steps, in which the others go on decoding. With `answer_tokens`,
-    each request that ends is replaced, and TPOT includes the prefill of the new ones.
+    TPOT is the time of one decode step for the whole batch. TTFT is the prefill time of one prompt of `prompt_tokens`,
+    while the other requests go on decoding. With `answer_tokens`, a new request replaces each one that ends, and TPOT
+    includes the prefill of those new requests.
     """
     hardware = device_named(device)
     context, prompt = _lengths(context, prompt_tokens, answer_tokens)

@@ -92,7 +92,11 @@ def export(runner: ModelRunner, seq: int, least_weight: float = MESSAGE_START) -
 
 
 def copy_of(runner: ModelRunner, seq: int, least_weight: float) -> Exported:
-    """Of the recurrent states, it takes the latest, and those whose weight in `cache/states.py` is high enough."""
+    """Copy a sequence out of the KV cache.
+
+    For a hybrid model, the copy has the latest recurrent state, and each checkpoint whose weight is at least
+    `least_weight`. `cache/states.py` explains those weights.
+    """
     cache = runner.cache
     with cache.lock:
         index = cache.index[checked_seq(seq)]

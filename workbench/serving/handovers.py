@@ -11,7 +11,7 @@ from workbench.serving.request import Handover, Request
 
 
 def handover_of(engine: Any, request: Request, as_bytes: bool) -> Handover:
-    """Of a hybrid's states, only the latest is needed to go on."""
+    """Copy a request's KV cache and its answer so far. A hybrid model needs only its latest recurrent state."""
     logprobs = list(map(Logprobs, request.logprobs or [], request.top_logprobs or []))
     handover = Handover(export.copy_of(engine, request.seq, least_weight=math.inf), list(request.tokens), logprobs)
     return written(engine, handover) if as_bytes else handover

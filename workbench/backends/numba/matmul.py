@@ -20,7 +20,7 @@ AHEAD = 4096  # bytes, over all streams, between the weights in use and those be
 BAND_ROWS = 192  # at most, so that a piece's activations stay in the core's own cache; a multiple of every tile
 MANY_ROWS = 48  # from here on, the tall tile is used
 PIECE_WORK = 1 << 17  # at least, in rows × bytes of weights: starting a piece costs a wait for memory
-PIECES_PER_THREAD = 4  # at most, because nobody has asked memory for a piece's first panels
+PIECES_PER_THREAD = 4  # at most, because a piece's first panels have not been prefetched
 
 
 @register_jitable
@@ -47,7 +47,10 @@ def _shrinking_edges(panels: int, unit: int, parts: int, threads: int) -> Ints:
 
 
 def cut(weights: Format, rows: int, panels: int, weight_bytes: int, threads: int, matrices: int = 1) -> Ints:
-    """Cut a matrix's panels into parts, and return their edges. Each of so many matrices gets about `rows` rows."""
+    """Cut a matrix's panels into parts for the threads, and return the parts' edges.
+
+    In an MoE, `matrices` is the number of experts that run, and each of them gets about `rows` rows.
+    """
     unit = tall_tile(weights)[1] if rows >= 4 else 1
     per_thread = matrices * min(rows, BAND_ROWS) * weight_bytes // (threads * PIECE_WORK)
     parts = ceil_div(threads * max(1, min(per_thread, PIECES_PER_THREAD)), matrices)
@@ -62,7 +65,7 @@ def matmul_kernel(kind: Type) -> Any:
     height, width = tall_tile(weights)
     # With many rows, it pays to give each low-bit integer a byte of its own first, once for all of them.
     unpacks = kind in LOW_BIT
-    # Where the other tiles would shift each integer into place, that pays much sooner.
+    # Unpacking pays with far fewer rows for a format whose integers the smaller tiles must shift into place.
     many_rows = 2 * height if unpacks and not skips_shifts(weights) else MANY_ROWS
     unpack: Any = unpacker(weights) if unpacks else None
     tall = (functools.partial(make_tile, unpacked=True) if unpacks else make_tile)(height, width, panels_ahead=width)
