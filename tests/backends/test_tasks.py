@@ -58,6 +58,30 @@ def test_a_decode_step_is_one_launch_and_is_recorded_once(model, launches, monke
     assert launches == [1] * recorded
 
 
+def test_every_batch_size_is_recorded_once_and_all_share_their_logits(model):
+    engine = wb.Engine(model)
+    kept = engine._backend._recordings._kept
+    rounds = []
+    for _ in range(2):
+        for rows in range(1, 33):
+            engine.reset()
+            engine.step(wb.Step(tokens(rows), [0] * rows, range(rows), [True] * rows))
+        rounds.append([recording.tasks for recording in kept.values()])
+    assert len(rounds[0]) == 32 and rounds[0] == rounds[1]
+    assert len({recording.logits.ctypes.data for recording in kept.values()}) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_function_for_the_next_launch_runs_once_before_any_kernel(engine, launches, rows):
+    seen = []
+    launches.clear()
+    engine.at_next_launch(lambda: seen.append(len(launches)))
+    assert not seen
+    for _ in range(2):
+        engine.prefill(tokens(rows))
+    assert seen == [0]
+
+
 def test_a_large_step_returns_to_python_between_its_layers(engine, launches):
     """Only there can Ctrl-C act."""
     engine.prefill(tokens(100))
@@ -66,7 +90,8 @@ def test_a_large_step_returns_to_python_between_its_layers(engine, launches):
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("window", [0, 300])
-def test_replays_have_the_bits_of_fresh_steps_whatever_came_between(tmp_path_factory, kv_type, window):
+def test_replays_have_the_bits_of_fresh_steps_whatever_came_between(tmp_path_factory, monkeypatch, kv_type, window):
+    monkeypatch.setattr(replay, "MOST_RECORDINGS", 8)  # so that recordings are also dropped and made again
     config = replace(ODD, architecture="workbench-ngram", ngram_size=3, ngram_heads=2, ngram_rows=50, context=9000)
     model = random_model(tmp_path_factory, replace(config, window=window))
     replayed = wb.Engine(model, context=9000, threads=MOST_THREADS, kv_type=kv_type)

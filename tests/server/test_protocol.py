@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -190,6 +191,23 @@ def test_a_failing_step_ends_its_requests_and_the_server_goes_on(chat_model, alo
             with pytest.raises(openai.APIError, match="no room"):
                 list(complete(client, "Hi", stream=stream))
         assert complete(client, "Hi").usage.completion_tokens
+
+
+@pytest.mark.parametrize("backend", ["numba", "reference"])
+def test_a_token_is_sent_before_the_next_step_ends(chat_model, backend):
+    client_has_token = threading.Semaphore(1)
+    in_time = []
+
+    def swiglu(gate, up):
+        if len(in_time) == engine.steps - 1:  # the first layer of each step but the one that loads the kernels
+            in_time.append(client_has_token.acquire(timeout=10))
+        return gate * up
+
+    engine = wb.Engine(chat_model, backend, overrides={"swiglu": swiglu}, context=64)
+    with lab.serving(engine) as url, openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        for _ in complete(client, "Hi", max_tokens=4, stream=True, extra_body={"ignore_eos": True}):
+            client_has_token.release()
+    assert in_time == [True] * 4
 
 
 def test_leaving_the_block_ends_open_streams_and_frees_the_engine(chat_model):

@@ -290,6 +290,13 @@ class Backend(ABC):
     def wait(self) -> None:  # noqa: B027  (a CPU has no queue)
         """Return once the device has done all that it was asked to."""
 
+    def at_next_launch(self, function: Callable[[], None]) -> None:
+        """Call `function` when the next step's kernels take over from Python.
+
+        A backend that runs Python between all its operations has no such moment, and calls it at once.
+        """
+        function()
+
 
 def best_tokens(logits: Floats) -> Ints:
     """Turn logits (rows, vocabulary) into each row's best token (rows,)."""

@@ -172,6 +172,10 @@ class ModelRunner:
         self._backend.counts.steps += 1
         return output
 
+    def at_next_launch(self, function: Callable[[], None]) -> None:
+        """Call `function` once, at the latest when the next step's kernels start and Python has nothing left to do."""
+        self._backend.at_next_launch(function)
+
     # Steps of one sequence
 
     def prefill(

@@ -3,6 +3,9 @@
 The loop puts functions into this thread's inbox, and the thread calls them between two steps. After each step, the
 thread hands the loop whatever the requests have gained, as `Update`s. vLLM splits its server in the same way, with the
 engine in a process of its own.
+
+Here, the two threads share Python's global lock (GIL). If the loop sent its chunks while this thread prepares the next
+step, each would keep waiting for the other. So a step's updates are handed over when the next step's kernels start.
 """
 
 import asyncio
@@ -76,6 +79,7 @@ class EngineThread:
         self._options = options
         self._inbox: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}  # each request that has not ended, with its job and choice
+        self._mail: Mail = []  # what the event loop has not been handed yet
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="workbench-engine", daemon=True)
         engine.reset()
@@ -114,6 +118,7 @@ class EngineThread:
         while not self._stopping:
             # Only the functions that are there now, so that a flood of requests cannot hold up the steps.
             for _ in range(self._inbox.qsize() if self._scheduler.busy else 1):
+                self._send()  # what follows may wait, or take long
                 function, future = self._inbox.get()
                 if future.set_running_or_notify_cancel():
                     try:
@@ -144,29 +149,30 @@ class EngineThread:
 
     def _step(self) -> None:
         plan = self._scheduler.step()
-        mail: Mail = []
         for request, _ in plan:
             job, choice = self._owners[request]
             if request.error:
                 status = 400 if isinstance(request.error, GrammarError) else 500
-                mail.append((job, Refusal(f"The answer failed: {first_line(request.error)}", status)))
+                self._mail.append((job, Refusal(f"The answer failed: {first_line(request.error)}", status)))
             elif output := request.take_output():
-                mail.append((job, _update(choice, output)))
+                self._mail.append((job, _update(choice, output)))
                 self._metrics.gained(output)
             if request.finished:
                 del self._owners[request]
                 self._metrics.ended(request)
         if plan:
             self._metrics.stepped(sum(rows for _, rows in plan))
-        self._send(mail)
+            self._engine.at_next_launch(self._send)
 
-    def _send(self, mail: Mail) -> None:
+    def _send(self) -> None:
         """One step's updates go in one call, so that the event loop wakes only once."""
+        mail, self._mail = self._mail, []
         if mail:
             mail[0][0].loop.call_soon_threadsafe(_deliver, mail)
 
     def _fail_all(self, refusal: Refusal) -> None:
-        self._send([(job, refusal) for job in {job for job, _ in self._owners.values()}])
+        self._mail += [(job, refusal) for job in {job for job, _ in self._owners.values()}]
+        self._send()
         self._start_afresh()
 
     def _start_afresh(self) -> None:

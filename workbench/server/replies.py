@@ -96,21 +96,31 @@ class CompletionReply(Reply):
         self._offsets = [0] * len(self._prompts)  # the characters of each choice so far
 
     def _content(self, update: Update, is_first: bool) -> Json:
-        text = update.text
+        echoed = None
+        if self._body.echo and is_first:
+            given = self._body.given_prompts[update.choice // self._body.n]
+            echoed = given if isinstance(given, str) else self._tokenizer.decode(self._prompts[update.choice])
+        logprobs = None if self._body.logprobs is None else self._logprobs(update, echoed)
+        return {"text": (echoed or "") + update.text, "logprobs": logprobs}
+
+    def _logprobs(self, update: Update, echoed: str | None) -> Json:
+        """List the update's tokens, after those of the prompt if it is echoed."""
         scored: list[tuple[int, Logprobs | None]] = list(zip(update.tokens, update.logprobs, strict=False))
         offsets = []
-        if self._body.echo and is_first:
+        if echoed is not None:
             prompt = self._prompts[update.choice]
-            given = self._body.given_prompts[update.choice // self._body.n]
-            echoed = given if isinstance(given, str) else self._tokenizer.decode(prompt)
-            text = echoed + text
             scored[:0] = zip(prompt, [None, *update.prompt_logprobs], strict=False)  # nothing predicts the first token
             offsets = self._prompt_offsets(prompt, echoed)
             self._offsets[update.choice] = len(echoed)
         for token in update.tokens:
             offsets.append(self._offsets[update.choice])
             self._offsets[update.choice] += len(self._decoders[update.choice].decode(self._bytes(token, special=False)))
-        return {"text": text, "logprobs": None if self._body.logprobs is None else self._listed(scored, offsets)}
+        return {
+            "tokens": [self._spelling(token) for token, _ in scored],
+            "token_logprobs": [logprobs and logprobs.chosen for _, logprobs in scored],
+            "top_logprobs": [logprobs and self._top(token, logprobs) for token, logprobs in scored],
+            "text_offset": offsets,
+        }
 
     def _prompt_offsets(self, prompt: list[int], echoed: str) -> list[int]:
         """Find each token in the text. A BOS token is not there, nor is a space that SentencePiece has put in front."""
@@ -122,14 +132,6 @@ class CompletionReply(Reply):
             found = next((form for form in forms if echoed.startswith(form, offsets[-1])), spelled)
             offsets.append(min(offsets[-1] + len(found), len(echoed)))
         return offsets[:-1]
-
-    def _listed(self, scored: list[tuple[int, Logprobs | None]], offsets: list[int]) -> Json:
-        return {
-            "tokens": [self._spelling(token) for token, _ in scored],
-            "token_logprobs": [logprobs and logprobs.chosen for _, logprobs in scored],
-            "top_logprobs": [logprobs and self._top(token, logprobs) for token, logprobs in scored],
-            "text_offset": offsets,
-        }
 
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
         """The chosen token is always listed. Of two tokens with one spelling, the likelier counts."""

@@ -1,12 +1,13 @@
 """The Numba backend: packed weights shared by a model's engines, and each engine's own operations."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from workbench.backends.host_states import HostStates
+from workbench.backends.numba.buffers import RECORDED_ROWS
 from workbench.backends.numba.free_cores import FreeCores
 from workbench.backends.numba.replay import Recordings
 from workbench.backends.numba.select_isa import active_target, kernel_sets
@@ -19,7 +20,6 @@ from workbench.model.formats import Type
 from workbench.model.model import Model
 from workbench.model.rope import Rope
 
-RECORDED_ROWS = 32  # a larger step is too long for Python's share to matter
 MOST_PACKERS = 4  # threads; more would only wait for Python's lock
 TASKS_PER_LAUNCH = 16  # in such a step: about a layer, because Ctrl-C has to wait for the end of a launch
 
@@ -78,6 +78,9 @@ class NumbaBackend(Backend):
         if logits is None:
             return np.empty((0, self._config.vocab_size), np.float32)
         return best_tokens(logits) if as_tokens else logits.copy()
+
+    def at_next_launch(self, function: Callable[[], None]) -> None:
+        self.ops.before_launch.append(function)
 
     def _logits(self, forward: Forward, batch: Batch, eager: bool) -> Floats | None:
         if self.replay and not eager and len(batch.tokens) <= RECORDED_ROWS:

@@ -13,8 +13,9 @@ from workbench.backends.protocol import Floats
 from workbench.model.formats import FORMATS
 
 CACHE_LINE = 64
+RECORDED_ROWS = 32  # steps up to this size are recorded. A larger step is too long for Python's share to matter.
 KEPT_ROWS = 512  # an array for more is freed once the steps are small again
-KEPT_BYTES = 1 << 25  # a larger array serves one step only
+KEPT_BYTES = 1 << 26  # a larger array serves one step only
 SMALLEST_GROUP = min(weights.group for weights in FORMATS.values())
 
 
@@ -78,7 +79,8 @@ class Buffers:
         else:
             slots.append(slot := _Slot())
         if len(slot.array) < rows:
-            slot.array = aligned_zeros((rows, padded(width)), np.float32)
+            # With room for any recorded step, all recordings share this array, and none keeps a smaller one alive.
+            slot.array = aligned_zeros((max(rows, RECORDED_ROWS), padded(width)), np.float32)
         taken = Activations(slot.array, rows, width)
         slot.user = weakref.ref(taken)
         return taken

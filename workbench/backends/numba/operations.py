@@ -79,6 +79,7 @@ class NumbaOperations(Operations):
         self.buffers = Buffers(threads)
         self.tasks = TaskList()
         self.inputs: list[Input] = []
+        self.before_launch: list[Callable[[], None]] = []  # each is called once
         self._rotations: dict[tuple[Rope, bool], list[Activations]] = {}  # cosines and sines
         self._callbacks: list[tuple[int, Callable[[], None]]] = []  # each after so many tasks
         self._launch_after = 1.0
@@ -155,10 +156,16 @@ class NumbaOperations(Operations):
         self._callbacks = []
         start = 0
         for stop, callback in callbacks:
-            tasks.run(self.threads, start, stop)
+            self.run(tasks, start, stop)
             callback()
             start = stop
-        tasks.run(self.threads, start)
+        self.run(tasks, start)
+
+    def run(self, tasks: TaskList, start: int = 0, stop: int | None = None) -> None:
+        """Launch the tasks [start, stop). Other Python threads can run meanwhile, because kernels release the GIL."""
+        while self.before_launch:
+            self.before_launch.pop(0)()
+        tasks.run(self.threads, start, stop)
 
     def from_numpy(self, values: Floats) -> Activations:
         rows, width = values.shape

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # kernel modules are imported only once the target is chosen
     from workbench.backends.numba.operations import Input, NumbaOperations
     from workbench.backends.numba.tasks import TaskList
 
-MOST_RECORDINGS = 8
+MOST_RECORDINGS = 64  # a server's steps have dozens of shapes. A recording of 30 layers takes about 1 MB.
 CELLS_STEP = 1024  # a recording has room for its lists of cells up to the next multiple
 
 
@@ -57,7 +57,7 @@ class Recordings:
             logits = forward(self._ops, self._weights)
             is_whole = self._ops.tasks is tasks  # unless `forward` read a result, which launched what was queued
             recording = Recording(self._ops.tasks, self._ops.inputs, logits and logits.values)
-        recording.tasks.run(self._ops.threads)
+        self._ops.run(recording.tasks)
         if is_whole:
             self._kept[shape] = recording
         if len(self._kept) > MOST_RECORDINGS:

@@ -33,6 +33,7 @@ FIRST, STOP, CALL = range(3)
 CLAIMED = 0
 FINISHED = 16
 PATIENCE = 1000  # pauses, after which the thread that is waited for may be waiting for this very core
+FIRST_YIELDS = 3  # more than one, because the thread that gets the core may wake another
 PIECE_ROWS = 8  # for tasks that work row by row
 
 
@@ -66,6 +67,10 @@ def work(table: Any, counters: Any, thread: int) -> None:
     """What each thread does, until no piece is left to claim."""
     current = 0
     waited = 0
+    # Any other thread that needs this core, such as a server's, should have it now. If that thread took the core later,
+    # in the middle of a piece, all our threads would have to wait. Thread 0 starts at once.
+    for _ in range(FIRST_YIELDS if thread else 0):
+        yield_core()
     while True:
         piece = atomic_read(counters, CLAIMED)
         if piece == table[-1, STOP]:
