@@ -212,6 +212,17 @@ def test_calibrating_a_server_finds_its_steps_its_budget_and_its_slots(budget, a
         lab.simulate(fit, workload, machines=2, decode_machines=1)
 
 
+@pytest.mark.parametrize(("count", "prompt_tokens", "budget"), [(4, 96, 64), (16, 8, 16), (8, 21, 2048)])
+def test_the_steps_assumed_for_a_burst_are_the_schedulers(alone, count, prompt_tokens, budget):
+    scheduler = wb.Scheduler(alone, budget=budget)
+    for _ in range(count):
+        scheduler.submit([5] * prompt_tokens, answer_tokens=server_fit.BURST_ANSWER_TOKENS)
+    real = [[(rows, request.computed - rows) for request, rows in plan] for plan in iter(scheduler.step, [])]
+    assumed = server_fit._burst_steps(count, prompt_tokens, budget)
+    assert [[share[:2] for share in step] for step in assumed] == real
+    assert sum(share[2] for step in assumed for share in step) == count * server_fit.BURST_ANSWER_TOKENS
+
+
 @pytest.mark.slow
 def test_the_command_calibrates_our_server_and_simulates_it(url, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("workbench.cli.load_test.CALIBRATION_SECONDS", 0)

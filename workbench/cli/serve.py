@@ -1,5 +1,6 @@
 """`serve`: the OpenAI protocol over HTTP."""
 
+import gc
 import time
 from argparse import BooleanOptionalAction, Namespace
 
@@ -34,6 +35,7 @@ def serve(arguments: Namespace) -> None:
         source = arguments.model or DEFAULT_MODEL
         name = arguments.served_model_name or (source if is_hub_id(source) else engine.model.name)
         with serving_on(listener, engine, name, options) as url:
+            gc.freeze()  # or a full garbage collection would go through Numba's objects, and stall every stream
             announce(f"Serving {name}, with up to {engine.max_model_len:,} tokens a request. Ctrl-C stops the server.")
             print(url, flush=True)
             while True:

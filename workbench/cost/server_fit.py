@@ -2,6 +2,7 @@
 
 A client sees no steps. But while n answers stream and no prompt is waiting, the gap between two tokens is one decode
 step of n sequences. And the TTFT of a request that is alone is the sum of its prefill steps, plus a constant for HTTP.
+Under load, steps mix prefill and decode, and requests come and go meanwhile. So bursts of requests are timed too.
 """
 
 import math
@@ -33,6 +34,7 @@ LONGEST_PROMPT = 4096
 MOST_STREAMS = 16
 WHOLE_PROMPT_BUDGET = 2048  # is assumed if the longest prompt ran in one step. It is llama-server's default.
 MOST_ROUNDS = 10
+BURST_ANSWER_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,29 @@ def _decode_step(requests: list[Served]) -> float | None:
     return float(pooled.mean()) if len(pooled) and pooled.any() else None
 
 
+def _burst_steps(count: int, prompt_tokens: int, budget: int) -> tuple[tuple[Share, ...], ...]:
+    """Return the steps in which chunked prefill serves `count` equal requests that arrive together."""
+    computed = [0] * count
+    all_rows = prompt_tokens + BURST_ANSWER_TOKENS - 1
+    steps = []
+    while computed[-1] < all_rows:
+        step = []
+        rows_left = budget
+        for request, depth in enumerate(computed):
+            if rows := min(rows_left, max(1, prompt_tokens - depth), all_rows - depth):
+                step.append((rows, depth, int(depth + rows >= prompt_tokens)))
+                computed[request] += rows
+                rows_left -= rows
+        steps.append(tuple(step))
+    return tuple(steps)
+
+
+def _time_burst(remote: Remote, count: int, length: int, budget: int) -> tuple[Timing, float]:
+    requests = _answers(remote, [Call(0, length, BURST_ANSWER_TOKENS)] * count)
+    rows = round(statistics.mean(map(_prompt_tokens, requests)))
+    return Timing(_burst_steps(count, rows, budget), True), max(request.token_times[-1] for request in requests)
+
+
 def _fitted(model: ServerFit, timings: dict[Timing, float]) -> ServerFit:
     """Fit all but the fixed cost, which a client cannot tell from reading the weights."""
     sizes = [[model.size_of(shares) for shares in timing.steps] for timing in timings]
@@ -167,7 +192,8 @@ def calibrate_server(remote: Remote, seconds: float) -> ServerFit:
     batches += [
         (count, SHORT_PROMPT, answer_tokens) for count in sorted({min(n, at_once) for n in (2, 4, 8, 16)} - {1})
     ]
-    samples: dict[tuple[int, int, bool], list[tuple[Timing, float]]] = defaultdict(list)
+    bursts = [(min(count, at_once), max(SHORT_PROMPT, long // count)) for count in (4, 8, 16) if at_once > 1]
+    samples: dict[tuple[int, int, str], list[tuple[Timing, float]]] = defaultdict(list)
     for _ in range(MOST_ROUNDS):
         start = time.perf_counter()
         for count, length, tokens in batches:
@@ -175,9 +201,12 @@ def calibrate_server(remote: Remote, seconds: float) -> ServerFit:
             rows = _prompt_tokens(requests[0])
             if count == 1:
                 prefill = Timing(tuple((share,) for share in prompt_steps(rows, budget)), True)
-                samples[count, length, True].append((prefill, requests[0].ttft or 0))
+                samples[count, length, "prefill"].append((prefill, requests[0].ttft or 0))
             if step := _decode_step(requests):
-                samples[count, length, False].append((Timing((((1, rows + tokens // 2, 1),) * count,), False), step))
+                decode = Timing((((1, rows + tokens // 2, 1),) * count,), False)
+                samples[count, length, "decode"].append((decode, step))
+        for count, length in bursts:
+            samples[count, length, "burst"].append(_time_burst(remote, count, length, budget))
         if 2 * time.perf_counter() - start > end:  # another round would not fit
             break
     timings = {own[0][0]: statistics.median(seconds for _, seconds in own) for own in samples.values()}

@@ -116,21 +116,26 @@ class EngineThread:
 
     def _run(self) -> None:
         while not self._stopping:
+            if not self._scheduler.busy:
+                self._call_next()  # waits for work
             # Only the functions that are there now, so that a flood of requests cannot hold up the steps.
-            for _ in range(self._inbox.qsize() if self._scheduler.busy else 1):
-                self._send()  # what follows may wait, or take long
-                function, future = self._inbox.get()
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(function())
-                    except Exception as error:
-                        future.set_exception(error)
+            for _ in range(self._inbox.qsize()):
+                self._call_next()
             try:
                 self._step()
             except Exception as error:  # a fault of the engine itself, such as a device that is out of memory
                 announce(f"warning: A step failed, so all requests end with an error: {first_line(error)}")
                 self._fail_all(Refusal(f"The engine failed: {first_line(error)}", 500))
         self._fail_all(Refusal("The server is shutting down.", 503))
+
+    def _call_next(self) -> None:
+        self._send()  # now, because the next launch may be far off
+        function, future = self._inbox.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
 
     def _submit(self, job: Job, submissions: list[dict[str, Any]]) -> None:
         try:

@@ -1,6 +1,7 @@
 """Serve a workload on a server behind a URL. Each request is sent at its second, whatever has become of the others."""
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
@@ -99,7 +100,11 @@ class Remote:
     def serve(self, workload: Workload) -> Report:
         check_workload(workload)
         client = Client(self.url, self.timeout)
-        requests = _in_own_loop(self._play(client, workload))
+        gc.freeze()  # or a full garbage collection would go through all older objects, and count as the server's delay
+        try:
+            requests = _in_own_loop(self._play(client, workload))
+        finally:
+            gc.unfreeze()
         conditions = {"server": self.url, "model": self.model, "route": self.route}
         conditions["client"] = "same machine" if client.is_local else "another address"
         return Report(requests, workload.rate, "measured", conditions)
