@@ -82,10 +82,13 @@ class EngineThread:
         self._mail: Mail = []  # what the event loop has not been handed yet
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="workbench-engine", daemon=True)
-        engine.reset()
-        engine.decode(0)  # loads the kernels, so that no request waits for that
         self._start_afresh()
         self._thread.start()
+        try:
+            self.call(self._warm_up).result()
+        except BaseException:
+            self.stop()
+            raise
 
     # For other threads
 
@@ -127,6 +130,15 @@ class EngineThread:
                 announce(f"warning: A step failed, so all requests end with an error: {first_line(error)}")
                 self._fail_all(Refusal(f"The engine failed: {first_line(error)}", 500))
         self._fail_all(Refusal("The server is shutting down.", 503))
+
+    def _warm_up(self) -> None:
+        """Load the kernels, so that no request waits for that.
+
+        It matters that this thread does it. OpenMP gives each thread that launches kernels its own workers. Once they
+        outnumber the cores, they sleep between launches, and every launch has to wake them.
+        """
+        self._engine.decode(0)
+        self._start_afresh()
 
     def _call_next(self) -> None:
         self._send()  # now, because the next launch may be far off
