@@ -215,12 +215,13 @@ def test_calibrating_a_server_finds_its_steps_its_budget_and_its_slots(budget, a
 @pytest.mark.parametrize(("count", "prompt_tokens", "budget"), [(4, 96, 64), (16, 8, 16), (8, 21, 2048)])
 def test_the_steps_assumed_for_a_burst_are_the_schedulers(alone, count, prompt_tokens, budget):
     scheduler = wb.Scheduler(alone, budget=budget)
+    length = server_fit.BURST_ANSWER_TOKENS
     for _ in range(count):
-        scheduler.submit([5] * prompt_tokens, answer_tokens=server_fit.BURST_ANSWER_TOKENS)
+        scheduler.submit([5] * prompt_tokens, length, answer_tokens=length)
     real = [[(rows, request.computed - rows) for request, rows in plan] for plan in iter(scheduler.step, [])]
     assumed = server_fit._burst_steps(count, prompt_tokens, budget)
     assert [[share[:2] for share in step] for step in assumed] == real
-    assert sum(share[2] for step in assumed for share in step) == count * server_fit.BURST_ANSWER_TOKENS
+    assert sum(share[2] for step in assumed for share in step) == count * length
 
 
 @pytest.mark.slow
