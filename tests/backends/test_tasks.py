@@ -58,7 +58,7 @@ def test_a_decode_step_is_one_launch_and_is_recorded_once(model, launches, monke
     assert launches == [1] * recorded
 
 
-def test_every_batch_size_is_recorded_once_and_all_share_their_logits(model):
+def test_every_batch_size_is_recorded_once_and_few_arrays_hold_all_logits(model):
     engine = wb.Engine(model)
     kept = engine._backend._recordings._kept
     rounds = []
@@ -68,7 +68,7 @@ def test_every_batch_size_is_recorded_once_and_all_share_their_logits(model):
             engine.step(wb.Step(tokens(rows), [0] * rows, range(rows), [True] * rows))
         rounds.append([recording.tasks for recording in kept.values()])
     assert len(rounds[0]) == 32 and rounds[0] == rounds[1]
-    assert len({recording.logits.ctypes.data for recording in kept.values()}) == 1
+    assert len({recording.logits.ctypes.data for recording in kept.values()}) == len([1, 2, 4, 8, 16, 32])
 
 
 @pytest.mark.parametrize("rows", [1, 100])

@@ -9,7 +9,7 @@ import transformers
 
 import workbench as wb
 from tests.support import tokens
-from workbench.backends.protocol import NON_FINITE
+from workbench.backends.protocol import NON_FINITE, best_tokens
 from workbench.backends.torch.sampling import chosen_tokens
 from workbench.engine import sampler
 from workbench.engine.sequence import Sequence
@@ -93,6 +93,17 @@ def test_the_device_draws_the_hosts_token(temperature, top_k, top_p, min_p, ties
     params = wb.SamplingParams(1, temperature, top_k, top_p, min_p=min_p)
     uniforms = [0, *np.random.default_rng(1).random(300), 1 - 1e-12]
     assert on_device(logits, params, uniforms) == [sampler.sample(logits, params, u) for u in uniforms]
+
+
+@pytest.mark.parametrize("place", [0, 50, 99])
+@pytest.mark.parametrize("spoiled", [np.nan, np.inf, -np.inf])
+def test_only_a_row_with_a_spoiled_logit_has_no_best_token(spoiled, place):
+    padded = np.full((3, 110), np.nan, np.float32)
+    logits = padded[:, :100]
+    logits[:] = np.random.default_rng(0).normal(size=logits.shape)
+    logits[0, [7, 8]] = 9  # of two equal logits, the first wins
+    logits[1, place] = spoiled
+    assert best_tokens(logits).tolist() == [7, NON_FINITE, logits[2].argmax()]
 
 
 @pytest.mark.parametrize("spoiled", [np.nan, np.inf, -np.inf])

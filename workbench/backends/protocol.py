@@ -300,4 +300,8 @@ class Backend(ABC):
 
 def best_tokens(logits: Floats) -> Ints:
     """Turn logits (rows, vocabulary) into each row's best token (rows,)."""
-    return np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NON_FINITE)
+    tokens = np.empty(len(logits), np.int64)
+    for number, row in enumerate(logits):  # row by row, because argmax would first copy rows that have padding
+        best = row.argmax()  # this finds NaN too
+        tokens[number] = best if np.isfinite(row[best]) and np.isfinite(row.min()) else NON_FINITE
+    return tokens

@@ -183,7 +183,8 @@ class EngineThread:
 
     def _send(self) -> None:
         """One step's updates go in one call, so that the event loop wakes only once."""
-        mail, self._mail = self._mail, []
+        mail = self._mail
+        self._mail = []
         if mail:
             mail[0][0].loop.call_soon_threadsafe(_deliver, mail)
 

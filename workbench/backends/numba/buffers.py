@@ -79,8 +79,9 @@ class Buffers:
         else:
             slots.append(slot := _Slot())
         if len(slot.array) < rows:
-            # With room for any recorded step, all recordings share this array, and none keeps a smaller one alive.
-            slot.array = aligned_zeros((max(rows, RECORDED_ROWS), padded(width)), np.float32)
+            # A recording keeps its arrays alive. So small arrays grow in powers of two, and recordings share a few.
+            room = rows if rows > RECORDED_ROWS else 1 << (rows - 1).bit_length()
+            slot.array = aligned_zeros((room, padded(width)), np.float32)
         taken = Activations(slot.array, rows, width)
         slot.user = weakref.ref(taken)
         return taken

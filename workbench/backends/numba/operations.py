@@ -163,9 +163,10 @@ class NumbaOperations(Operations):
 
     def run(self, tasks: TaskList, start: int = 0, stop: int | None = None) -> None:
         """Launch the tasks [start, stop). Other Python threads can run meanwhile, because kernels release the GIL."""
+        may_wake_others = bool(self.before_launch)
         while self.before_launch:
             self.before_launch.pop(0)()
-        tasks.run(self.threads, start, stop)
+        tasks.run(self.threads, start, stop, lets_others_first=may_wake_others)
 
     def from_numpy(self, values: Floats) -> Activations:
         rows, width = values.shape

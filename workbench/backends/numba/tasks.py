@@ -67,10 +67,6 @@ def work(table: Any, counters: Any, thread: int) -> None:
     """What each thread does, until no piece is left to claim."""
     current = 0
     waited = 0
-    # Any other thread that needs this core, such as a server's, should have it now. If that thread took the core later,
-    # in the middle of a piece, all our threads would have to wait. Thread 0 starts at once.
-    for _ in range(FIRST_YIELDS if thread else 0):
-        yield_core()
     while True:
         piece = atomic_read(counters, CLAIMED)
         if piece == table[-1, STOP]:
@@ -91,9 +87,11 @@ def work(table: Any, counters: Any, thread: int) -> None:
 
 
 @cached(TARGET.name, parallel=True)
-def launch(table: Any, counters: Any, threads: int) -> None:
+def launch(table: Any, counters: Any, threads: int, lets_others_first: bool) -> None:
     counters[CLAIMED] = counters[FINISHED] = table[0, FIRST]
     for thread in prange(threads):
+        for _ in range(FIRST_YIELDS if lets_others_first and thread else 0):
+            yield_core()
         work(table, counters, int64(thread))
 
 
@@ -113,8 +111,12 @@ class TaskList:
         self._arguments.append(arguments)
         self.count += 1
 
-    def run(self, threads: int, start: int = 0, stop: int | None = None) -> None:
-        """The tasks [start, stop), in one launch."""
+    def run(self, threads: int, start: int = 0, stop: int | None = None, lets_others_first: bool = False) -> None:
+        """Run the tasks [start, stop) in one launch.
+
+        With `lets_others_first`, all threads but one first offer their cores to whatever else is waiting for a core.
+        That costs less than losing a core in the middle of a piece, which makes all threads wait.
+        """
         table = self._table[start : self.count if stop is None else stop]
         if len(table):
-            launch(table, self._counters, threads)
+            launch(table, self._counters, threads, lets_others_first)
