@@ -15,6 +15,7 @@ def test_generate_puts_text_on_stdout_and_timings_on_stderr(capsys, mode):
     assert "prefill: 5 tokens" in err and "decode: 1 tokens" in err
 
 
+@pytest.mark.slow
 def test_an_ascii_console_gets_replacements_not_a_traceback():
     done = python("-m", "workbench", "sweep", "0", "--grid", "model=café.gguf", "--dry-run", PYTHONIOENCODING="ascii")
     assert "caf?.gguf" in done.stdout

@@ -69,6 +69,7 @@ def test_the_folder_that_a_command_runs_in_is_not_moved(files, monkeypatch):
     assert (files / "results/01_cpu_split").is_dir()
 
 
+@pytest.mark.slow
 def test_an_output_may_stand_beside_its_input(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     notebook("mine.ipynb", "pass")

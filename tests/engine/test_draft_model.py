@@ -75,6 +75,7 @@ def chance_of_such_counts(engine, draft, trials):
     return chisquare([counts[text] for text in exact], [trials * chance for chance in exact.values()]).pvalue
 
 
+@pytest.mark.slow
 def test_the_drafted_distribution_is_the_plain_one(engine, draft):
     assert chance_of_such_counts(engine, None, 1000) > 0.01 and chance_of_such_counts(engine, draft, 2000) > 0.01
 
@@ -89,6 +90,7 @@ def keep_whatever_is_possible(p, q, guessed, coin, uniform):
 
 
 @pytest.mark.parametrize("rule", [resample_from_p, keep_whatever_is_possible])
+@pytest.mark.slow
 def test_a_wrong_rule_fails_that_test(engine, draft, monkeypatch, rule):
     monkeypatch.setattr(speculation, "accept_or_resample", rule)
     assert chance_of_such_counts(engine, draft, 2000) < 1e-4

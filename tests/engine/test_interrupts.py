@@ -96,6 +96,7 @@ def test_a_step_with_a_window_happens_whole_or_not_at_all(model, ctrl_c):
     assert line > 100 and engine.cache.nbytes == 16 * model.config.kv_bytes_per_token()
 
 
+@pytest.mark.slow
 def test_a_generation_goes_on_with_its_seeds_tokens(model, ctrl_c):
     engine = wb.Engine(model, context=32, threads=1)
     options = {"seed": 1, "draft": "lookup", "frequency_penalty": 0.1, "regex": "[a-z ]+", "logprobs": 1, "stop": "zz"}

@@ -40,6 +40,7 @@ def test_priorities_must_be_numbers(wrong):
         PLAIN.with_priorities(wrong)
 
 
+@pytest.mark.slow
 def test_every_test_of_a_search_has_the_order_and_the_priorities():
     serve = partial(lab.simulate, wb.estimate("llama-3-8b", "h100"), admission=newest_first)
     reports = lab.sweep_rates(serve, PLAIN.with_priorities([0, 1]), lab.Targets(ttft=0.1), requests=100)
