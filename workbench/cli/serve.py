@@ -1,6 +1,7 @@
 """`serve`: the OpenAI protocol over HTTP."""
 
 import gc
+import os
 import time
 from argparse import BooleanOptionalAction, Namespace
 
@@ -15,6 +16,9 @@ from workbench.serving.scheduler import DEFAULT_BUDGET
 from workbench.sources.loader import DEFAULT_MODEL, is_hub_id, load
 
 DEFAULT_MAX_MODEL_LEN = 8192
+# How long an idle worker of GNU OpenMP spins before it sleeps: about 0.5 ms, a tenth of the default. That covers the
+# gaps within a step. Between two steps the worker falls asleep, so the thread that sends chunks finds a free core.
+OPENMP_SPINS = 30_000
 
 
 def _engine(arguments: Namespace) -> Engine:
@@ -30,6 +34,7 @@ def _engine(arguments: Namespace) -> Engine:
 def serve(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("policy", "share_prefixes", "preempt")}
     options["budget"] = whole_number("--budget", arguments.budget, 1)
+    os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))
     with listening(arguments.host, arguments.port) as listener:  # a busy port shows before the model loads
         engine = _engine(arguments)
         source = arguments.model or DEFAULT_MODEL
