@@ -34,6 +34,7 @@ async def _updates(job: Job, choices: int) -> AsyncIterator[Update]:
             raise message
         choices -= message.finish_reason is not None
         yield message
+    job.is_complete = True
 
 
 async def _end_when_client_leaves(job: Job, receive: Receive) -> None:
@@ -78,7 +79,8 @@ class Answer(Response):
                 await JSONResponse(reply.whole(updates))(scope, receive, send)
         finally:
             watching.cancel()
-            service.thread.cancel(job)
+            if not job.is_complete:
+                service.thread.cancel(job)
             service.open_choices -= request.choices
 
     async def _stream(self, reply: Reply, job: Job, send: Send) -> None:

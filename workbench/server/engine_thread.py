@@ -48,6 +48,7 @@ class Job:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     outbox: asyncio.Queue[Update | Refusal] = field(default_factory=asyncio.Queue)
     requests: list[Request] = field(default_factory=list)  # one for each choice. Only the engine's thread uses them.
+    is_complete: bool = False  # whether the event loop has seen every choice finish
 
 
 Mail = list[tuple[Job, Update | Refusal]]
