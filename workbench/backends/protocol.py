@@ -291,9 +291,9 @@ class Backend(ABC):
         """Return once the device has done all that it was asked to."""
 
     def at_next_launch(self, function: Callable[[], None]) -> None:
-        """Call `function` when the next step's kernels take over from Python.
+        """Call `function` just before the next kernel launch, during which other threads can have the GIL.
 
-        A backend that runs Python between all its operations has no such moment, and calls it at once.
+        This default calls it at once. It suits a backend that returns to Python after every operation.
         """
         function()
 

@@ -173,7 +173,7 @@ class ModelRunner:
         return output
 
     def at_next_launch(self, function: Callable[[], None]) -> None:
-        """Call `function` once, at the latest when the next step's kernels start and Python has nothing left to do."""
+        """Call `function` once, just before the next kernel launch. Backends other than Numba call it at once."""
         self._backend.at_next_launch(function)
 
     # Steps of one sequence

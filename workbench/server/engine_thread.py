@@ -135,8 +135,8 @@ class EngineThread:
     def _warm_up(self) -> None:
         """Load the kernels, so that no request waits for that.
 
-        It matters that this thread does it. OpenMP gives each thread that launches kernels its own workers. Once they
-        outnumber the cores, they sleep between launches, and every launch has to wake them.
+        This must run in the engine's thread, because OpenMP starts workers for each thread that launches kernels. With
+        more workers than cores, OpenMP lets them sleep after every launch, and the next launch has to wake them.
         """
         self._engine.decode(0)
         self._start_afresh()
