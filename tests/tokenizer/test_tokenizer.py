@@ -1,9 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+import tokenizers
 
 import workbench as wb
 from tests.support import VOCABULARIES, rewrite, streamed
-from workbench.tokenizer import spm
+from workbench.tokenizer import bpe, spm
+from workbench.tokenizer.merging import merged
+from workbench.tokenizer.metadata import Metadata
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "refact", "llama-spm", "phi-3", "qwen35", "gemma-4"])
@@ -63,16 +68,39 @@ def test_sentencepiece_word_by_word_is_sentencepiece_whole(seed):
     vocabulary = {spelling: token for token, spelling in enumerate(sorted(spellings))}
     scores = random.integers(5, size=len(vocabulary)).tolist()
     encode = spm.encoder(dict(vocabulary), scores, "", -1)
+    ranks = {spelling: -scores[token] for spelling, token in vocabulary.items()}
     for text in ("".join(random.choice(alphabet, 40)) for _ in range(30)):
-        assert encode(text) == [vocabulary[piece] for piece in spm._pieces(text, vocabulary, scores)]
+        assert encode(text) == [vocabulary[piece] for piece in merged(text, lambda a, b: ranks.get(a + b))]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe"])
+@pytest.mark.parametrize("seed", range(10))
+def test_byte_level_merges_are_those_of_the_tokenizers_library(name, seed):
+    """The vocabulary has no "x", some merges make no token, and some tokens have several merges or none."""
+    random = np.random.default_rng(seed)
+    spellings = list("abcĠ")
+    merges = []
+    for _ in range(60):
+        left, right = map(str, random.choice(spellings[:12], 2))
+        merges += [f"{left} {right}"] * (random.random() < 0.9)
+        spellings += [left + right] * (random.random() < 0.9)
+    vocabulary = {spelling: token for token, spelling in enumerate(dict.fromkeys(spellings))}
+    file = Metadata(Path("vocabulary.gguf"), {"tokenizer.ggml.merges": merges})
+    rule = bpe.SPLIT_RULES[name]
+    usable = bpe.usable_merges(file, vocabulary)
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, usable, ignore_merges=rule.whole_piece_first))
+    library.pre_tokenizer = rule.pre_tokenizer()
+    encode = bpe.encoder(file, vocabulary, rule)
+    for text in ("".join(random.choice(list("aabbcc x"), 60)) for _ in range(30)):
+        assert encode(text) == library.encode(text).ids
 
 
 def test_sentencepiece_merges_each_word_once(monkeypatch):
-    merged, pieces = [], spm._pieces
-    monkeypatch.setattr(spm, "_pieces", lambda word, *rest: merged.append(word) or pieces(word, *rest))
+    words = []
+    monkeypatch.setattr(spm, "merged", lambda word, *rest: words.append(word) or merged(word, *rest))
     encode = spm.encoder({"▁": 0, "a": 1, "b": 2, "▁a": 3, "▁ab": 4}, [0.0] * 5, " ", -1)
     assert encode("ab a " * 1000) == [4, 3] * 1000 + [0]
-    assert merged == ["▁ab", "▁a", "▁"]
+    assert words == ["▁ab", "▁a", "▁"]
 
 
 def test_text_that_can_never_fit_is_refused_before_it_is_cut(model, monkeypatch):

@@ -1,5 +1,7 @@
-"""Byte-level BPE on the `tokenizers` library, with the split rule that a GGUF file names."""
+"""Byte-level BPE, with the split rule that a GGUF file names."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +9,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from workbench.errors import WorkbenchError
+from workbench.tokenizer.merging import merged
 from workbench.tokenizer.metadata import Metadata
 
 # Every byte is spelled as one visible character. The printable ones stand for themselves.
@@ -92,8 +95,24 @@ def usable_merges(file: Metadata, vocabulary: dict[str, int]) -> list[tuple[str,
 
 
 def encoder(file: Metadata, vocabulary: dict[str, int], rule: SplitRule) -> Callable[[str], list[int]]:
-    """A function from plain text to token ids."""
-    merges = usable_merges(file, vocabulary)
-    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule.whole_piece_first))
-    library.pre_tokenizer = rule.pre_tokenizer()
-    return lambda text: library.encode(text).ids
+    """Return a function from plain text to token ids. A byte that has no token is dropped.
+
+    The `tokenizers` library only splits the text into words. Building its BPE model for a vocabulary of 150,000 tokens
+    would take longer than packing a small model's weights, at every start.
+    """
+    ranks = dict(zip(file.get_list("tokenizer.ggml.merges", str), itertools.count()))
+    splitter = rule.pre_tokenizer()
+
+    def rank_of(left: str, right: str) -> int | None:
+        return ranks.get(f"{left} {right}") if left + right in vocabulary else None
+
+    def encode_word(word: str) -> list[int]:
+        if rule.whole_piece_first and word in vocabulary:
+            return [vocabulary[word]]
+        return [vocabulary[piece] for piece in merged("".join(char for char in word if char in vocabulary), rank_of)]
+
+    def encode(text: str) -> list[int]:
+        once_each = functools.cache(encode_word)  # most words of a long text come again
+        return [token for word, _ in splitter.pre_tokenize_str(text) for token in once_each(word)]
+
+    return encode

@@ -1,10 +1,11 @@
 """SentencePiece's BPE, with byte fallback: keep joining the two neighbours that make the highest-scoring token."""
 
 import functools
-import heapq
 import itertools
 import re
 from collections.abc import Callable, Iterable
+
+from workbench.tokenizer.merging import merged
 
 SPACE = "▁"
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -13,31 +14,6 @@ BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 def spelled_bytes(spelling: str) -> bytes:
     byte = BYTE_TOKEN.fullmatch(spelling)
     return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
-
-
-def _pieces(text: str, vocabulary: dict[str, int], scores: list[float]) -> list[str]:
-    """A joined piece takes the place of its left part, so `pieces[i]` always starts at character i."""
-    pieces = list(text)
-    before = list(range(-1, len(text)))
-    queue: list[tuple[float, int, str]] = []
-
-    def offer(left: int) -> None:
-        right = left + len(pieces[left])
-        if left >= 0 and right < len(text) and (joined := pieces[left] + pieces[right]) in vocabulary:
-            heapq.heappush(queue, (-scores[vocabulary[joined]], left, joined))  # the leftmost wins a tie
-
-    for start in range(len(text)):
-        offer(start)
-    while queue:
-        _, left, joined = heapq.heappop(queue)
-        right = left + len(pieces[left])
-        if pieces[left] and right < len(text) and pieces[left] + pieces[right] == joined:  # neither has changed since
-            pieces[left] = joined
-            pieces[right] = ""
-            before[left + len(joined)] = left
-            offer(before[left])
-            offer(left)
-    return [piece for piece in pieces if piece]
 
 
 def _any_of(characters: Iterable[str]) -> str:
@@ -61,9 +37,12 @@ def encoder(vocabulary: dict[str, int], scores: list[float], prefix: str, unknow
     byte_tokens = [vocabulary.pop(f"<0x{byte:02X}>", unknown) for byte in range(256)]
     words = _word_pattern(vocabulary)
 
+    def rank_of(left: str, right: str) -> float | None:
+        return -scores[vocabulary[left + right]] if left + right in vocabulary else None
+
     def encode_word(word: str) -> list[int]:
         tokens = []
-        for piece in _pieces(word, vocabulary, scores):
+        for piece in merged(word, rank_of):
             tokens += [vocabulary[piece]] if piece in vocabulary else [byte_tokens[byte] for byte in piece.encode()]
         return tokens
 
