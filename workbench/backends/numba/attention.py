@@ -11,7 +11,8 @@ import math
 from typing import Any
 
 from workbench.backends.numba import few_queries, integer_scores
-from workbench.backends.numba.attention_plan import KEYS, SEGMENT
+from workbench.backends.numba.attention_plan import KEYS, NO_SLOT, SEGMENT
+from workbench.backends.numba.buffers import CACHE_LINE
 from workbench.backends.numba.few_queries import HIGHEST, MIXED, SHRINK, TOTAL
 from workbench.backends.numba.kv_kernels import gather_keys, gather_values
 from workbench.backends.numba.rowwise import LOG2_E, exp2
@@ -25,6 +26,7 @@ from workbench.backends.numba.simd import (
     lane_numbers,
     load,
     max_of_lanes,
+    prefetch,
     registers,
     splat,
     store,
@@ -145,30 +147,52 @@ def merge(earlier: Any, row: int, later: Any, later_row: int, size: int) -> None
         store(earlier, row, i, fma(load(later, later_row, i), b_shrink, load(earlier, row, i) * a_shrink))
 
 
+@inlined
+def ask_for_heads(x: Any, first_row: int, rows: int, head: int, shape: Any) -> None:
+    """Ask memory for the columns of one K/V head's queries. The CPU cannot foresee rows so far apart."""
+    _, group, size, _ = shape
+    for row in range(first_row, first_row + rows):
+        for column in range(head * group * size, (head + 1) * group * size, CACHE_LINE // 4):
+            prefetch(x, row, column)
+
+
+@helper
+def write_rows(results: Any, first_row: int, rows: int, head: int, shape: Any, out: Any) -> None:
+    """Divide each query's sum by the total of its weights, and write it to its place in `out`."""
+    _, group, size, _ = shape
+    for query in range(rows * group):
+        row, member = divmod(query, group)
+        inverse = splat(1.0) / sum_of_lanes(load(results, query, TOTAL))
+        for i in range(0, size, LANES):
+            mixed = load(results, query, MIXED + i) * inverse
+            store_some(out, first_row + row, (head * group + member) * size + i, mixed, size - i)
+
+
 @task
 def attend(
-    piece: int, thread: int, qkv: Any, keys: Any, values: Any, step: Any, shape: Any, scratch: Any, partials: Any
+    piece: int, thread: int, qkv: Any, keys: Any, values: Any, step: Any, shape: Any, scratch: Any, outputs: Any
 ) -> None:
     """One part of the plan, for the query heads that share one K/V head. `scratch` has a slice for each thread."""
     visible, spans, parts = step
+    partials, out = outputs
     kv_heads, group, size, scale = shape
     queries = scratch[0][thread]  # (queries, size)
     key_tile = scratch[1][thread]  # (size, KEYS)
     value_tile = scratch[2][thread]  # (KEYS, size)
     scores = scratch[3][thread]  # (queries, KEYS)
     segment = scratch[4][thread]  # (queries, MIXED + size)
-    rounded = (scratch[5][thread], scratch[6][thread])  # the queries as integers, and their scales
+    results = scratch[5][thread]  # the same, for all segments so far
+    rounded = (scratch[6][thread], scratch[7][thread])  # the queries as integers, and their scales
     part, head = divmod(piece, kv_heads)
     first_row, rows, slot, start, stop, edge = parts[part]  # segments begin at `edge` + multiples of SEGMENT
     count = rows * group
-    results = partials[slot * kv_heads * group + head * count :]  # a part's are [kv head][row][member of group]
 
+    ask_for_heads(qkv, first_row, rows, head, shape)
     for query in range(count):
         row, member = divmod(query, group)
         for i in range(0, size, LANES):
             q = load(qkv, first_row + row, (head * group + member) * size + i)
             store(queries, query, i, q * splat(scale * LOG2_E))  # so that exp2 serves as exp
-        clear(segment, query, size)
         clear(results, query, size)
 
     is_8_bit = item_bytes(keys[0]) == 1
@@ -179,6 +203,14 @@ def attend(
         few_queries.ask_for_cells(keys, head, size, visible[start : min(start + KEYS, stop)])
     for tile in range(start, stop, KEYS):
         cells = visible[tile : min(tile + KEYS, stop)]
+        is_last = tile + KEYS >= stop
+        is_first_segment = (tile - edge) // SEGMENT == (start - edge) // SEGMENT
+        running = results if is_first_segment else segment
+        if not is_first_segment and (tile - edge) % SEGMENT == 0:
+            for query in range(count):
+                clear(segment, query, size)
+        if is_last and slot == NO_SLOT:
+            ask_for_heads(out, first_row, rows, head, shape)
         if is_8_bit:
             integer_scores.score(rounded, count, keys, values, head, size, cells, scores)
         elif are_few:
@@ -192,32 +224,34 @@ def attend(
             if first_seen > 0 or stop_seen < KEYS:
                 for query in range(row * group, (row + 1) * group):
                     hide(scores, query, first_seen, stop_seen)
-        online_softmax(scores, count, segment)
+        online_softmax(scores, count, running)
         if are_few:
-            later = visible[tile + KEYS : min(tile + 2 * KEYS, stop)] if tile + KEYS < stop else cells
-            few_queries.mix(count, (scores, keys, values, head, size, cells, later, segment))
+            later = cells if is_last else visible[tile + KEYS : min(tile + 2 * KEYS, stop)]
+            few_queries.mix(count, (scores, keys, values, head, size, cells, later, running))
         else:
             gather_values(keys, values, head, size, cells, value_tile)
-            multiply(scores, count, value_tile, len(cells), size, segment, True)
-        if (tile + KEYS - edge) % SEGMENT == 0 or tile + KEYS >= stop:
+            multiply(scores, count, value_tile, len(cells), size, running, True)
+        if not is_first_segment and (is_last or (tile + KEYS - edge) % SEGMENT == 0):
             for query in range(count):
                 merge(results, query, segment, query, size)
-                clear(segment, query, size)
+    if slot == NO_SLOT:
+        write_rows(results, first_row, rows, head, shape, out)
+        return
+    first = slot * kv_heads * group + head * count  # a part's partial results are [kv head][row][member of group]
+    for query in range(count):
+        for i in range(0, MIXED + size, LANES):
+            store(partials, first + query, i, load(results, query, i))
 
 
 @task
-def finish(piece: int, _thread: int, blocks: Any, shape: Any, partials: Any, out: Any) -> None:
-    """Merge one K/V head's parts of a block of rows in order, and divide each query's sum by its weights' total."""
+def finish(piece: int, _thread: int, split_blocks: Any, shape: Any, partials: Any, out: Any) -> None:
+    """Merge one K/V head's parts of a block that was split along the cache, in order."""
     kv_heads, group, size, _ = shape
     block, head = divmod(piece, kv_heads)
-    first_row, rows, slot, parts = blocks[block]
+    first_row, rows, slot, parts = split_blocks[block]
     heads = kv_heads * group
-    at = slot * heads + head * rows * group
-    for row in range(first_row, first_row + rows):
-        for start in range(head * group * size, (head + 1) * group * size, size):
-            for part in range(1, parts):
-                merge(partials, at, partials, at + part * rows * heads, size)
-            inverse = splat(1.0) / sum_of_lanes(load(partials, at, TOTAL))
-            for i in range(0, size, LANES):
-                store_some(out, row, start + i, load(partials, at, MIXED + i) * inverse, size - i)
-            at += 1
+    results = partials[slot * heads + head * rows * group :]
+    for query in range(rows * group):
+        for part in range(1, parts):
+            merge(results, query, results, query + part * rows * heads, size)
+    write_rows(results, first_row, rows, head, shape, out)

@@ -14,16 +14,17 @@ from workbench.model.layers import Group
 
 KEYS = ALIGNMENT  # cells per tile
 SEGMENT = 4 * KEYS  # cells per segment
-QUERIES = 96  # about so many share one pass over K and V
+QUERIES = 192  # about so many share one pass over K and V
 FEW_ROWS = 8  # a block of fewer rows may be split along the cache
 PIECES_PER_THREAD = 8  # enough to keep all threads busy to the end
+NO_SLOT = -1  # of a part that is a whole block, and so writes its rows' output itself
 
 
 class Plan(NamedTuple):
     """A block is neighbouring rows of one sequence. A part is a block with all the cells that it sees, or with one
-    segment of them. Each row of each part has a slot for its partial results."""
+    segment of them. If a block is split, each row of each of its parts has a slot for its partial results."""
 
-    blocks: Ints  # (blocks, 4): first row, rows, first slot, parts
+    split_blocks: Ints  # (blocks, 4): first row, rows, first slot, parts
     parts: Ints  # (parts, 6): first row, rows, first slot; start, stop and an edge between segments, in `visible`
     slots: int
     spans: Ints  # (rows, 2): what each row sees of `visible`
@@ -70,7 +71,7 @@ def plan_step(views: Sequence[View], config: Config, threads: int) -> list[Plan]
 def plan_attention(view: View, group: Group, threads: int) -> Plan:
     wanted_parts = -(-PIECES_PER_THREAD * threads // group.kv_heads) if threads > 1 else 1  # a piece for each head
     row_blocks = _blocks(view, min(most_block_rows(group), max(FEW_ROWS, 2 * len(view.spans) // wanted_parts)))
-    blocks = []
+    split_blocks = []
     parts = []
     slots = 0
     for first, stop_row in row_blocks:
@@ -81,9 +82,12 @@ def plan_attention(view: View, group: Group, threads: int) -> Plan:
         stop = int(view.spans[stop_row - 1, 1])
         is_split = rows < FEW_ROWS and len(row_blocks) < wanted_parts
         cuts = range(start + SEGMENT - (start - edge) % SEGMENT, stop, SEGMENT) if is_split else ()
-        blocks.append((first, rows, slots, len(cuts) + 1))
+        if not cuts:
+            parts.append((first, rows, NO_SLOT, start, stop, edge))
+            continue
+        split_blocks.append((first, rows, slots, len(cuts) + 1))
         for part_start, part_stop in itertools.pairwise([start, *cuts, stop]):
             parts.append((first, rows, slots, part_start, part_stop, edge))
             slots += rows
     parts.sort(key=lambda part: part[1] * (part[3] - part[4]))  # the largest first, so that the last ones are short
-    return Plan(np.array(blocks, np.int64), np.array(parts, np.int64), slots, view.spans)
+    return Plan(np.array(split_blocks, np.int64).reshape(-1, 4), np.array(parts, np.int64), slots, view.spans)

@@ -47,7 +47,7 @@ class GroupInputs(NamedTuple):
 
     plan: Plan
     written: Ints
-    blocks: Ints
+    split_blocks: Ints
     visible_spans_parts: tuple[NDArray[Any], ...]
 
 
@@ -60,6 +60,7 @@ def _attention_scratch(group: Group, threads: int) -> tuple[NDArray[Any], ...]:
         (KEYS, size),  # a tile of values
         (queries, KEYS),  # a tile of scores
         (queries, attention.MIXED + size),  # the segment's partial results
+        (queries, attention.MIXED + size),  # those of all segments so far
     ]
     floats = [aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes]
     rounded = [aligned_zeros((threads, queries, padded(size, dtype)), dtype) for dtype in (np.int16, np.float32)]
@@ -121,8 +122,8 @@ class NumbaOperations(Operations):
             self._input(lambda _, plans: plans[index].parts),
         )
         written = self._input(lambda batch, _: batch.views[index].written)
-        blocks = self._input(lambda _, plans: plans[index].blocks)
-        return GroupInputs(self._plans[index], written, blocks, visible_spans_parts)
+        split_blocks = self._input(lambda _, plans: plans[index].split_blocks)
+        return GroupInputs(self._plans[index], written, split_blocks, visible_spans_parts)
 
     def end(self) -> None:
         """Let go of the step's arrays, and of what an error has left in the queue."""
@@ -337,9 +338,10 @@ class NumbaOperations(Operations):
         queries = self._as_cached(qkv, out.width, size)
         inputs = (queries.padded, store.keys[source], store.values[source], lists)
         pieces = len(step.plan.parts) * group.kv_heads
-        self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch[number], partials.padded)
-        pieces = len(step.blocks) * group.kv_heads
-        self._queue(attention.finish, pieces, step.blocks, shape, partials.padded, out.padded)
+        outputs = (partials.padded, out.padded)
+        self._queue(attention.attend, pieces, *inputs, shape, self._attention_scratch[number], outputs)
+        if pieces := len(step.split_blocks) * group.kv_heads:
+            self._queue(attention.finish, pieces, step.split_blocks, shape, *outputs)
         return self._as_cached(out, out.width, size)
 
     def wanted_rows(self, x: Activations) -> Activations | None:

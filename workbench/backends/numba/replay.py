@@ -42,7 +42,7 @@ class Recordings:
         plans = self._ops.plans(batch)
         spare_cells = [-len(view.visible) % CELLS_STEP for view in batch.views]
         sizes = (
-            (len(view.written), len(view.visible) + spare, len(plan.blocks), len(plan.parts), plan.slots)
+            (len(view.written), len(view.visible) + spare, len(plan.split_blocks), len(plan.parts), plan.slots)
             for view, spare, plan in zip(batch.views, spare_cells, plans, strict=True)
         )
         shape = (forward, len(batch.tokens), len(batch.wanted), batch.states and len(batch.states.rows), *sizes)
