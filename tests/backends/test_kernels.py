@@ -164,6 +164,21 @@ def test_a_few_queries_get_the_bits_that_they_get_among_many(heads, size, kv_typ
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_a_part_of_several_segments_has_the_bits_of_prefill(kv_type):
+    rows = 1300
+    ops = operations(rows, threads=2, heads=8, kv_heads=8, head_size=64, kv_type=kv_type)
+    qkv = 2 * np.random.default_rng(0).standard_normal((rows, 24 * 64))
+    ops.store_kv(0, ops.from_numpy(qkv))
+    expected = ops.to_numpy(ops.attend(0, ops.from_numpy(qkv)))
+    for first, stop, segments, parts in [(1023, 1024, 4, 2), (1022, 1025, 5, 3), (1299, 1300, 6, 2)]:
+        batch = batch_of(np.arange(first, stop), rows)
+        (plan,) = ops.plans(batch)
+        assert (plan.split_blocks[0, -1], len(plan.parts)) == (segments, parts)
+        ops.begin(batch)
+        assert np.array_equal(ops.to_numpy(ops.attend(0, ops.from_numpy(qkv[first:stop]))), expected[first:stop])
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_attention_has_the_same_bits_however_it_is_split(kv_type):
     rows, shape = 900, {"heads": 3, "kv_heads": 1, "head_size": 32, "kv_type": kv_type}
     qkv = 2 * np.random.default_rng(0).standard_normal((rows, 5 * 32))

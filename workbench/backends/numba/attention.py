@@ -168,6 +168,43 @@ def write_rows(results: Any, first_row: int, rows: int, head: int, shape: Any, o
             store_some(out, first_row + row, (head * group + member) * size + i, mixed, size - i)
 
 
+@inlined
+def add_tile(tile: int, stop: int, visible: Any, spans: Any, group: int, cache: Any, scratch: Any, out: Any) -> None:
+    """Add the cells from visible[tile] on to the partial results in `out`. `spans` has what each of the rows sees."""
+    keys, values, head, size = cache
+    queries, rounded, key_tile, value_tile, scores = scratch
+    count = len(spans) * group
+    cells = visible[tile : min(tile + KEYS, stop)]
+    later = visible[tile + KEYS : min(tile + 2 * KEYS, stop)] if tile + KEYS < stop else cells  # to ask for early
+    are_few = few_queries.suits(count, keys, size)
+
+    # Queries × keys.
+    if item_bytes(keys[0]) == 1:
+        integer_scores.ask_for_scales(keys, values, head, size, later)
+        integer_scores.score(rounded, count, keys, values, head, size, cells, scores)
+    elif are_few:
+        few_queries.score(count, (queries, keys, values, head, size, cells, scores))
+    else:
+        gather_keys(keys, values, head, size, cells, key_tile)
+        multiply(queries, count, key_tile, size, len(cells), scores, False)
+
+    # The mask, and the softmax.
+    for row in range(len(spans)):
+        first_seen = spans[row, 0] - tile
+        stop_seen = spans[row, 1] - tile
+        if first_seen > 0 or stop_seen < KEYS:
+            for query in range(row * group, (row + 1) * group):
+                hide(scores, query, first_seen, stop_seen)
+    online_softmax(scores, count, out)
+
+    # Weights × values.
+    if are_few:
+        few_queries.mix(count, (scores, keys, values, head, size, cells, later, out))
+    else:
+        gather_values(keys, values, head, size, cells, value_tile)
+        multiply(scores, count, value_tile, len(cells), size, out, True)
+
+
 @task
 def attend(
     piece: int, thread: int, qkv: Any, keys: Any, values: Any, step: Any, shape: Any, scratch: Any, outputs: Any
@@ -180,11 +217,13 @@ def attend(
     key_tile = scratch[1][thread]  # (size, KEYS)
     value_tile = scratch[2][thread]  # (KEYS, size)
     scores = scratch[3][thread]  # (queries, KEYS)
-    segment = scratch[4][thread]  # (queries, MIXED + size)
-    results = scratch[5][thread]  # the same, for all segments so far
+    results = scratch[4][thread]  # (queries, MIXED + size): the first segment's, into which the others are merged
+    later_results = scratch[5][thread]  # the same, of a later segment
     rounded = (scratch[6][thread], scratch[7][thread])  # the queries as integers, and their scales
+    tile_scratch = (queries, rounded, key_tile, value_tile, scores)
     part, head = divmod(piece, kv_heads)
     first_row, rows, slot, start, stop, edge = parts[part]  # segments begin at `edge` + multiples of SEGMENT
+    own_spans = spans[first_row : first_row + rows]
     count = rows * group
 
     ask_for_heads(qkv, first_row, rows, head, shape)
@@ -193,65 +232,41 @@ def attend(
         for i in range(0, size, LANES):
             q = load(qkv, first_row + row, (head * group + member) * size + i)
             store(queries, query, i, q * splat(scale * LOG2_E))  # so that exp2 serves as exp
-        clear(results, query, size)
-
-    is_8_bit = item_bytes(keys[0]) == 1
-    if is_8_bit:
+    first_cells = visible[start : min(start + KEYS, stop)]  # each tile asks for the next, but none for the first
+    if few_queries.suits(count, keys, size):
+        few_queries.ask_for_cells(keys, head, size, first_cells)
+    if item_bytes(keys[0]) == 1:
+        integer_scores.ask_for_scales(keys, values, head, size, first_cells)
         integer_scores.round_queries(queries, count, size, rounded)
-    are_few = few_queries.suits(count, keys, size)
-    if are_few:  # `mix` asks for each later tile of keys, but nobody has asked for the first
-        few_queries.ask_for_cells(keys, head, size, visible[start : min(start + KEYS, stop)])
-    for tile in range(start, stop, KEYS):
-        cells = visible[tile : min(tile + KEYS, stop)]
-        is_last = tile + KEYS >= stop
-        is_first_segment = (tile - edge) // SEGMENT == (start - edge) // SEGMENT
-        running = results if is_first_segment else segment
-        if not is_first_segment and (tile - edge) % SEGMENT == 0:
-            for query in range(count):
-                clear(segment, query, size)
-        if is_last and slot == NO_SLOT:
-            ask_for_heads(out, first_row, rows, head, shape)
-        if is_8_bit:
-            integer_scores.score(rounded, count, keys, values, head, size, cells, scores)
-        elif are_few:
-            few_queries.score(count, (queries, keys, values, head, size, cells, scores))
-        else:
-            gather_keys(keys, values, head, size, cells, key_tile)
-            multiply(queries, count, key_tile, size, len(cells), scores, False)
-        for row in range(rows):
-            first_seen = spans[first_row + row, 0] - tile
-            stop_seen = spans[first_row + row, 1] - tile  # the causal mask
-            if first_seen > 0 or stop_seen < KEYS:
-                for query in range(row * group, (row + 1) * group):
-                    hide(scores, query, first_seen, stop_seen)
-        online_softmax(scores, count, running)
-        if are_few:
-            later = cells if is_last else visible[tile + KEYS : min(tile + 2 * KEYS, stop)]
-            few_queries.mix(count, (scores, keys, values, head, size, cells, later, running))
-        else:
-            gather_values(keys, values, head, size, cells, value_tile)
-            multiply(scores, count, value_tile, len(cells), size, running, True)
-        if not is_first_segment and (is_last or (tile + KEYS - edge) % SEGMENT == 0):
-            for query in range(count):
-                merge(results, query, segment, query, size)
+
+    for number, segment in enumerate(range(start - (start - edge) % SEGMENT, stop, SEGMENT)):
+        running = later_results if number else results
+        for query in range(count):
+            clear(running, query, size)
+        for tile in range(max(start, segment), min(stop, segment + SEGMENT), KEYS):
+            if slot == NO_SLOT and tile + KEYS >= stop:
+                ask_for_heads(out, first_row, rows, head, shape)
+            add_tile(tile, stop, visible, own_spans, group, (keys, values, head, size), tile_scratch, running)
+        for query in range(count):
+            if slot != NO_SLOT:  # `finish` merges them. A segment's results are [kv head][row][member of group].
+                at = (slot + number * rows) * kv_heads * group + head * count + query
+                for i in range(0, MIXED + size, LANES):
+                    store(partials, at, i, load(running, query, i))
+            elif number:
+                merge(results, query, later_results, query, size)
     if slot == NO_SLOT:
         write_rows(results, first_row, rows, head, shape, out)
-        return
-    first = slot * kv_heads * group + head * count  # a part's partial results are [kv head][row][member of group]
-    for query in range(count):
-        for i in range(0, MIXED + size, LANES):
-            store(partials, first + query, i, load(results, query, i))
 
 
 @task
 def finish(piece: int, _thread: int, split_blocks: Any, shape: Any, partials: Any, out: Any) -> None:
-    """Merge one K/V head's parts of a block that was split along the cache, in order."""
+    """Merge one K/V head's segments of a block that was split along the cache, in order."""
     kv_heads, group, size, _ = shape
     block, head = divmod(piece, kv_heads)
-    first_row, rows, slot, parts = split_blocks[block]
+    first_row, rows, slot, segments = split_blocks[block]
     heads = kv_heads * group
     results = partials[slot * heads + head * rows * group :]
     for query in range(rows * group):
-        for part in range(1, parts):
-            merge(results, query, results, query + part * rows * heads, size)
+        for segment in range(1, segments):
+            merge(results, query, results, query + segment * rows * heads, size)
     write_rows(results, first_row, rows, head, shape, out)

@@ -17,14 +17,15 @@ SEGMENT = 4 * KEYS  # cells per segment
 QUERIES = 192  # about so many share one pass over K and V
 FEW_ROWS = 8  # a block of fewer rows may be split along the cache
 PIECES_PER_THREAD = 8  # enough to keep all threads busy to the end
+MOST_SEGMENTS = 4  # in a part of a split block. A longer part streams better, but keeps the other threads waiting.
 NO_SLOT = -1  # of a part that is a whole block, and so writes its rows' output itself
 
 
 class Plan(NamedTuple):
-    """A block is neighbouring rows of one sequence. A part is a block with all the cells that it sees, or with one
-    segment of them. If a block is split, each row of each of its parts has a slot for its partial results."""
+    """A block is neighbouring rows of one sequence. A part is a block with all the cells that it sees, or with a
+    few segments of them. If a block is split, each of its rows has a slot for each segment's partial results."""
 
-    split_blocks: Ints  # (blocks, 4): first row, rows, first slot, parts
+    split_blocks: Ints  # (blocks, 4): first row, rows, first slot, segments
     parts: Ints  # (parts, 6): first row, rows, first slot; start, stop and an edge between segments, in `visible`
     slots: int
     spans: Ints  # (rows, 2): what each row sees of `visible`
@@ -85,9 +86,11 @@ def plan_attention(view: View, group: Group, threads: int) -> Plan:
         if not cuts:
             parts.append((first, rows, NO_SLOT, start, stop, edge))
             continue
-        split_blocks.append((first, rows, slots, len(cuts) + 1))
-        for part_start, part_stop in itertools.pairwise([start, *cuts, stop]):
-            parts.append((first, rows, slots, part_start, part_stop, edge))
-            slots += rows
+        segments = len(cuts) + 1
+        split_blocks.append((first, rows, slots, segments))
+        each = min(MOST_SEGMENTS, max(1, segments * len(row_blocks) // wanted_parts))
+        for number, (part_start, part_stop) in enumerate(itertools.pairwise([start, *cuts[each - 1 :: each], stop])):
+            parts.append((first, rows, slots + number * each * rows, part_start, part_stop, edge))
+        slots += segments * rows
     parts.sort(key=lambda part: part[1] * (part[3] - part[4]))  # the largest first, so that the last ones are short
     return Plan(np.array(split_blocks, np.int64).reshape(-1, 4), np.array(parts, np.int64), slots, view.spans)

@@ -26,6 +26,7 @@ from workbench.backends.numba.simd import (
     load_bytes,
     load_bytes_as_words,
     part_of_words,
+    prefetch,
     registers,
     splat,
     store,
@@ -56,6 +57,14 @@ def round_queries(queries: Any, count: int, size: int, rounded: Any) -> None:
 
 
 @inlined
+def ask_for_scales(keys: Any, values: Any, head: int, size: int, cells: Any) -> None:
+    """Ask memory for the scales of these cells. Neighbouring cells share a cache line, so every fourth will do."""
+    for j in range(0, len(cells), 4):
+        prefetch(keys[1], head, scale_index(cells[j], size, 0))
+        prefetch(values[1], head, scale_index(cells[j], size, 0))
+
+
+@inlined
 def _add_pair(pair: int, square: Any, integers: Any, query: int, start: int, exact: Any) -> None:
     exact[pair % 2] = dot_words(square[pair], broadcast(integers, query, start + 2 * pair), exact[pair % 2])
 
@@ -68,19 +77,19 @@ def score(rounded: Any, count: int, keys: Any, values: Any, head: int, size: int
     """Multiply `count` rounded queries by the keys in `cells`. After a transposition, each lane has its own key."""
     integers, query_scales = rounded
     square = registers(LANES, splat(0))
-    scale_pairs = registers(LANES, splat(0))  # the scales of RUN blocks
+    scale_pairs = splat(0)  # in each lane, its key's scales for two blocks
     exact = registers(2, splat(0))  # two sums, so that neither waits for the other
     share = -(-LANES * RUN // size)  # of the cells, whose values are asked for in each run
     for j in range(0, len(cells), LANES):
         own = cells[j : j + LANES]
         for start in range(0, size, RUN):
             block = start // Q8_BLOCK
-            if start % (RUN * Q8_BLOCK) == 0:
+            if start % (2 * Q8_BLOCK) == 0:
                 for lane in range(LANES):
-                    at = scale_index(own[min(lane, len(own) - 1)], size, start)
-                    scale_pairs[lane] = load_bytes(keys[1], head, at)
-                transpose(scale_pairs)
-            key_scales = part_of_words(keys[1], scale_pairs[block % RUN // 2], block % 2)
+                    square[lane] = load_bytes(keys[1], head, scale_index(own[min(lane, len(own) - 1)], size, start))
+                transpose(square)
+                scale_pairs = square[0]  # the compiler leaves out the shuffles for the other rows
+            key_scales = part_of_words(keys[1], scale_pairs, block % 2)
             ask_for_cells(values, head, size, own[start // RUN * share :][:share])  # they are needed next
             for lane in range(LANES):
                 square[lane] = load_bytes_as_words(keys[0], head, own[min(lane, len(own) - 1)] * size + start)

@@ -59,8 +59,8 @@ def _attention_scratch(group: Group, threads: int) -> tuple[NDArray[Any], ...]:
         (size + KEYS, KEYS),  # a tile of keys
         (KEYS, size),  # a tile of values
         (queries, KEYS),  # a tile of scores
-        (queries, attention.MIXED + size),  # the segment's partial results
-        (queries, attention.MIXED + size),  # those of all segments so far
+        (queries, attention.MIXED + size),  # the partial results so far
+        (queries, attention.MIXED + size),  # those of one later segment
     ]
     floats = [aligned_zeros((threads, rows, padded(n)), np.float32) for rows, n in shapes]
     rounded = [aligned_zeros((threads, queries, padded(size, dtype)), dtype) for dtype in (np.int16, np.float32)]
