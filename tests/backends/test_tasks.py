@@ -84,8 +84,28 @@ def test_a_function_for_the_next_launch_runs_once_before_any_kernel(engine, laun
 
 def test_a_large_step_returns_to_python_between_its_layers(engine, launches):
     """Only there can Ctrl-C act."""
-    engine.prefill(tokens(100))
-    assert len(launches) >= engine.model.config.layers
+    for _ in ("recorded", "replayed"):
+        engine.reset()
+        launches.clear()
+        engine.prefill(tokens(100))
+        assert len(launches) >= engine.model.config.layers
+
+
+def test_a_large_step_is_replayed_unless_its_recording_would_hold_much_memory(model):
+    engine = wb.Engine(model)
+    fresh = wb.Engine(model, replay=False)
+    kept = engine._backend._recordings._kept
+    engine.step(wb.Step(tokens(40), range(40), [0] * 40, [True] * 40))
+    assert not kept
+    for rows in range(400, 410):
+        queues = []
+        for seed in range(2):
+            engine.reset()
+            fresh.reset()
+            assert np.array_equal(engine.prefill(tokens(rows, seed)), fresh.prefill(tokens(rows, seed)))
+            queues.append(list(kept.values())[-1].tasks)
+        assert queues[0] is queues[1]
+    assert [recording.rows for recording in kept.values()] == list(range(405, 410))
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.host_states import HostStates
-from workbench.backends.numba.buffers import RECORDED_ROWS
 from workbench.backends.numba.free_cores import FreeCores
-from workbench.backends.numba.replay import Recordings
+from workbench.backends.numba.replay import TASKS_PER_LAUNCH, Recordings
 from workbench.backends.numba.select_isa import active_target, kernel_sets
 from workbench.backends.numba.threads import run_with_threads, start_pool, thread_count
 from workbench.backends.protocol import Backend, Batch, Floats, Forward, GraphCounts, best_tokens, kv_bytes
@@ -21,7 +20,6 @@ from workbench.model.model import Model
 from workbench.model.rope import Rope
 
 MOST_PACKERS = 4  # threads; more would only wait for Python's lock
-TASKS_PER_LAUNCH = 16  # in such a step: about a layer, because Ctrl-C has to wait for the end of a launch
 
 
 def start_kernels(kinds: Iterable[Type] = (), kv_type: str | None = None, config: Config | None = None) -> None:
@@ -83,7 +81,7 @@ class NumbaBackend(Backend):
         self.ops.before_launch.append(function)
 
     def _logits(self, forward: Forward, batch: Batch, eager: bool) -> Floats | None:
-        if self.replay and not eager and len(batch.tokens) <= RECORDED_ROWS:
+        if self.replay and not eager and self._recordings.suit(batch):
             return self._recordings.run(forward, batch)
         if not self.replay:
             self.ops.begin(batch, launch_after=1)

@@ -13,9 +13,8 @@ from workbench.backends.protocol import Floats
 from workbench.model.formats import FORMATS
 
 CACHE_LINE = 64
-RECORDED_ROWS = 32  # steps up to this size are recorded. A larger step is too long for Python's share to matter.
 KEPT_ROWS = 512  # an array for more is freed once the steps are small again
-KEPT_BYTES = 1 << 26  # a larger array serves one step only
+KEPT_BYTES = 1 << 26  # a larger array serves one step only. The logits of 32 rows fit, even with Gemma's vocabulary.
 SMALLEST_GROUP = min(weights.group for weights in FORMATS.values())
 
 
@@ -32,6 +31,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _room_for(rows: int) -> int:
+    """A recording keeps its arrays alive. So arrays grow in powers of two, and all recordings share a few."""
+    return rows if rows > KEPT_ROWS else 1 << (rows - 1).bit_length()
 
 
 class Activations:
@@ -79,9 +83,7 @@ class Buffers:
         else:
             slots.append(slot := _Slot())
         if len(slot.array) < rows:
-            # A recording keeps its arrays alive. So small arrays grow in powers of two, and recordings share a few.
-            room = rows if rows > RECORDED_ROWS else 1 << (rows - 1).bit_length()
-            slot.array = aligned_zeros((room, padded(width)), np.float32)
+            slot.array = aligned_zeros((_room_for(rows), padded(width)), np.float32)
         taken = Activations(slot.array, rows, width)
         slot.user = weakref.ref(taken)
         return taken
@@ -92,7 +94,7 @@ class Buffers:
         if kept is None or len(kept[1][0]) < rows:
             groups = width // SMALLEST_GROUP
             layouts = [(width, dtype), (groups, np.float32), (groups, np.int32), (groups, np.float32)]
-            arrays = tuple(aligned_zeros((rows, padded(count, item)), item) for count, item in layouts)
+            arrays = tuple(aligned_zeros((_room_for(rows), padded(count, item)), item) for count, item in layouts)
             kept = self._quantised[width, dtype] = (aligned_zeros((self._threads, padded(width)), np.float32), arrays)
         return kept
 
