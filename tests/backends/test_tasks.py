@@ -12,6 +12,7 @@ import workbench as wb
 from tests.conftest import ODD
 from tests.support import MOST_THREADS, random_model, tokens
 from workbench.backends.numba import replay, tasks
+from workbench.backends.numba.buffers import Buffers
 from workbench.backends.numba.threads import run_with_threads
 
 
@@ -69,6 +70,14 @@ def test_every_batch_size_is_recorded_once_and_few_arrays_hold_all_logits(model)
         rounds.append([recording.tasks for recording in kept.values()])
     assert len(rounds[0]) == 32 and rounds[0] == rounds[1]
     assert len({recording.logits.ctypes.data for recording in kept.values()}) == len([1, 2, 4, 8, 16, 32])
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(32, 262144), (40, 262144), (70, 151936)])
+def test_logits_that_are_small_enough_to_keep_are_not_allocated_again(rows, vocabulary):
+    buffers = Buffers(1)
+    first = buffers.take(rows, vocabulary).padded
+    buffers.trim(rows)
+    assert buffers.take(rows, vocabulary).padded is first
 
 
 @pytest.mark.parametrize("rows", [1, 100])

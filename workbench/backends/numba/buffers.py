@@ -33,9 +33,14 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def _room_for(rows: int) -> int:
-    """A recording keeps its arrays alive. So arrays grow in powers of two, and all recordings share a few."""
-    return rows if rows > KEPT_ROWS else 1 << (rows - 1).bit_length()
+def _capacity(rows: int, width: int) -> int:
+    """Return how many rows to allocate for an array of `width` floats a row.
+
+    A recording keeps its arrays alive, so arrays grow in powers of two, and all recordings share a few. An array is not
+    rounded up if that would make it too large to keep.
+    """
+    rounded = 1 << (rows - 1).bit_length()
+    return rounded if rounded <= KEPT_ROWS and 4 * rounded * padded(width) <= KEPT_BYTES else rows
 
 
 class Activations:
@@ -83,7 +88,7 @@ class Buffers:
         else:
             slots.append(slot := _Slot())
         if len(slot.array) < rows:
-            slot.array = aligned_zeros((_room_for(rows), padded(width)), np.float32)
+            slot.array = aligned_zeros((_capacity(rows, width), padded(width)), np.float32)
         taken = Activations(slot.array, rows, width)
         slot.user = weakref.ref(taken)
         return taken
@@ -94,7 +99,8 @@ class Buffers:
         if kept is None or len(kept[1][0]) < rows:
             groups = width // SMALLEST_GROUP
             layouts = [(width, dtype), (groups, np.float32), (groups, np.int32), (groups, np.float32)]
-            arrays = tuple(aligned_zeros((_room_for(rows), padded(count, item)), item) for count, item in layouts)
+            capacity = _capacity(rows, width)
+            arrays = tuple(aligned_zeros((capacity, padded(count, item)), item) for count, item in layouts)
             kept = self._quantised[width, dtype] = (aligned_zeros((self._threads, padded(width)), np.float32), arrays)
         return kept
 
