@@ -1,6 +1,5 @@
 """Byte-level BPE, with the split rule that a GGUF file names."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from workbench.errors import WorkbenchError
-from workbench.tokenizer.merging import merged
+from workbench.tokenizer.merging import encode_words, merged
 from workbench.tokenizer.metadata import Metadata
 
 # Every byte is spelled as one visible character. The printable ones stand for themselves.
@@ -112,7 +111,6 @@ def encoder(file: Metadata, vocabulary: dict[str, int], rule: SplitRule) -> Call
         return [vocabulary[piece] for piece in merged("".join(char for char in word if char in vocabulary), rank_of)]
 
     def encode(text: str) -> list[int]:
-        once_each = functools.cache(encode_word)  # most words of a long text come again
-        return [token for word, _ in splitter.pre_tokenize_str(text) for token in once_each(word)]
+        return encode_words((word for word, _ in splitter.pre_tokenize_str(text)), encode_word)
 
     return encode

@@ -1,7 +1,8 @@
 """The loop at the heart of BPE: start with a word's characters, and keep joining the best pair of neighbours."""
 
+import functools
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 def merged(word: str, rank_of: Callable[[str, str], float | None]) -> list[str]:
@@ -31,3 +32,9 @@ def merged(word: str, rank_of: Callable[[str, str], float | None]) -> list[str]:
             offer(before[left])
             offer(left)
     return [piece for piece in pieces if piece]
+
+
+def encode_words(words: Iterable[str], encode_word: Callable[[str], list[int]]) -> list[int]:
+    """Return the token ids of all words. Most words of a long text come again, so each is encoded only once."""
+    once_each = functools.cache(encode_word)
+    return [token for word in words for token in once_each(word)]

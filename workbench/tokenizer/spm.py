@@ -1,11 +1,9 @@
 """SentencePiece's BPE, with byte fallback: keep joining the two neighbours that make the highest-scoring token."""
 
-import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable
 
-from workbench.tokenizer.merging import merged
+from workbench.tokenizer.merging import encode_words, merged
 
 SPACE = "▁"
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -47,8 +45,7 @@ def encoder(vocabulary: dict[str, int], scores: list[float], prefix: str, unknow
         return tokens
 
     def encode(text: str) -> list[int]:
-        once_each = functools.cache(encode_word)  # most words of a long text come again
         found = words.findall((prefix + text).replace(" ", SPACE)) if text else []
-        return list(itertools.chain.from_iterable(map(once_each, found)))
+        return encode_words(found, encode_word)
 
     return encode
