@@ -52,12 +52,8 @@ def load_some(array: Any, row: int, column: int, count: int) -> Any:
 def rms_scale(x: Any, row: int, start: int, width: int, eps: float) -> Any:
     """1 / sqrt(mean(x²) + eps) of `width` values, in every lane."""
     squares = splat(0.0)
-    whole = width - width % LANES
-    for i in range(0, whole, LANES):
-        values = load(x, row, start + i)
-        squares = fma(values, values, squares)
-    if whole < width:
-        values = load_some(x, row, start + whole, width - whole)
+    for i in range(0, width, LANES):
+        values = load_some(x, row, start + i, width - i)
         squares = fma(values, values, squares)
     return splat(1 / np.sqrt(first_lane(sum_of_lanes(squares)) / width + eps))
 
