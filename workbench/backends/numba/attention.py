@@ -149,7 +149,7 @@ def merge(earlier: Any, row: int, later: Any, later_row: int, size: int) -> None
 
 @inlined
 def ask_for_heads(x: Any, first_row: int, rows: int, head: int, shape: Any) -> None:
-    """Ask memory for the columns of one K/V head's queries. The CPU cannot foresee rows so far apart."""
+    """Prefetch the columns of one K/V head's queries. The rows lie too far apart for the hardware prefetcher."""
     _, group, size, _ = shape
     for row in range(first_row, first_row + rows):
         for column in range(head * group * size, (head + 1) * group * size, CACHE_LINE // 4):
@@ -170,12 +170,15 @@ def write_rows(results: Any, first_row: int, rows: int, head: int, shape: Any, o
 
 @inlined
 def add_tile(tile: int, stop: int, visible: Any, spans: Any, group: int, cache: Any, scratch: Any, out: Any) -> None:
-    """Add the cells from visible[tile] on to the partial results in `out`. `spans` has what each of the rows sees."""
+    """Attend to the tile of cells that starts at visible[tile], and update the partial results in `out`.
+
+    `spans` has the range of `visible` that each row may attend to.
+    """
     keys, values, head, size = cache
     queries, rounded, key_tile, value_tile, scores = scratch
     count = len(spans) * group
     cells = visible[tile : min(tile + KEYS, stop)]
-    later = visible[tile + KEYS : min(tile + 2 * KEYS, stop)] if tile + KEYS < stop else cells  # to ask for early
+    later = visible[tile + KEYS : min(tile + 2 * KEYS, stop)] if tile + KEYS < stop else cells  # to prefetch
     are_few = few_queries.suits(count, keys, size)
 
     # Queries × keys.
@@ -217,8 +220,8 @@ def attend(
     key_tile = scratch[1][thread]  # (size, KEYS)
     value_tile = scratch[2][thread]  # (KEYS, size)
     scores = scratch[3][thread]  # (queries, KEYS)
-    results = scratch[4][thread]  # (queries, MIXED + size): the first segment's, into which the others are merged
-    later_results = scratch[5][thread]  # the same, of a later segment
+    results = scratch[4][thread]  # (queries, MIXED + size): the partial results of all segments so far
+    later_results = scratch[5][thread]  # those of one segment after the first, until they are merged
     rounded = (scratch[6][thread], scratch[7][thread])  # the queries as integers, and their scales
     tile_scratch = (queries, rounded, key_tile, value_tile, scores)
     part, head = divmod(piece, kv_heads)
@@ -232,7 +235,7 @@ def attend(
         for i in range(0, size, LANES):
             q = load(qkv, first_row + row, (head * group + member) * size + i)
             store(queries, query, i, q * splat(scale * LOG2_E))  # so that exp2 serves as exp
-    first_cells = visible[start : min(start + KEYS, stop)]  # each tile asks for the next, but none for the first
+    first_cells = visible[start : min(start + KEYS, stop)]  # each later tile is prefetched by the one before it
     if few_queries.suits(count, keys, size):
         few_queries.ask_for_cells(keys, head, size, first_cells)
     if item_bytes(keys[0]) == 1:
@@ -248,7 +251,7 @@ def attend(
                 ask_for_heads(out, first_row, rows, head, shape)
             add_tile(tile, stop, visible, own_spans, group, (keys, values, head, size), tile_scratch, running)
         for query in range(count):
-            if slot != NO_SLOT:  # `finish` merges them. A segment's results are [kv head][row][member of group].
+            if slot != NO_SLOT:  # keep the results for `finish`, as [segment][kv head][row][member of group]
                 at = (slot + number * rows) * kv_heads * group + head * count + query
                 for i in range(0, MIXED + size, LANES):
                     store(partials, at, i, load(running, query, i))

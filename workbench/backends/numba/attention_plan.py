@@ -17,8 +17,9 @@ SEGMENT = 4 * KEYS  # cells per segment
 QUERIES = 192  # about so many share one pass over K and V
 FEW_ROWS = 8  # a block of fewer rows may be split along the cache
 PIECES_PER_THREAD = 8  # enough to keep all threads busy to the end
-MOST_SEGMENTS = 4  # in a part of a split block. A longer part streams better, but keeps the other threads waiting.
-NO_SLOT = -1  # of a part that is a whole block, and so writes its rows' output itself
+# One part of a split block has at most so many segments. A longer part reads memory faster, but balances threads worse.
+MOST_SEGMENTS = 4
+NO_SLOT = -1  # A block that is not split needs no slots, because its one part writes the output directly.
 
 
 class Plan(NamedTuple):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # kernel modules are imported only once the target is chosen
 
 MOST_RECORDINGS = 64  # a server's steps have dozens of shapes. A recording of 30 layers takes about 1 MB.
 MOST_ROWS = 2048  # in all recordings together, because each has its own copy of its rows' embeddings
-SMALL_STEP = 32  # rows, at most
+SMALL_STEP = 32  # A step of up to so many rows is always recorded, and runs in one launch.
 TASKS_PER_LAUNCH = 16  # in a larger step: about a layer, because Ctrl-C has to wait for the end of a launch
 CELLS_STEP = 1024  # a recording has room for its lists of cells up to the next multiple
 
@@ -40,7 +40,7 @@ class Recordings:
         self._slots = [store.slots for store in ops.stores]
 
     def suit(self, batch: Batch) -> bool:
-        """Whether to record such a step. A recording keeps all its arrays alive, so none of them may be large."""
+        """Return whether to record this step. A recording keeps all its arrays alive, so they must be small."""
         config = self._ops.config
         if len(batch.tokens) <= SMALL_STEP:
             return True
